@@ -1,0 +1,1 @@
+"""The built-in plugins. Each module is found by entry point and knows one vendor."""

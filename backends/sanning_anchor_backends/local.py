@@ -1,0 +1,20 @@
+"""Paths and `file:` URLs: a folder as a store, a key file as a signer."""
+
+from sanning_anchor import hookimpl
+from sanning_anchor_backends.folder import FsLogStore
+from sanning_anchor_backends.local_key import LocalEd25519Signer
+
+
+@hookimpl
+def open_log_store(url: str) -> FsLogStore:
+    return FsLogStore(url)
+
+
+@hookimpl
+def open_chain_store(url: str) -> FsLogStore:
+    return FsLogStore(url)
+
+
+@hookimpl
+def open_signer(url: str) -> LocalEd25519Signer:
+    return LocalEd25519Signer.from_file(url)

@@ -1,0 +1,39 @@
+"""A batch: records and the signed checkpoint over them. It stands alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from sanning_anchor.formats.canonical import parse_as
+from sanning_anchor.formats.checkpoint import Checkpoint, Index
+from sanning_anchor.formats.statement import Signed
+
+MAX_SPAN_SECONDS = 86_400
+"""The records of one batch are never further apart, which lets a listing stop early."""
+
+
+class Entry(NamedTuple):
+    envelope: bytes
+    record: bytes
+    content: bytes | None
+    """None for a file whose bytes are not kept, and when contents were not read."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A store keeps the first three fields, byte for byte."""
+
+    signed: Signed
+    index_bytes: bytes
+    entries: Sequence[Entry]
+    problems: Sequence[str] = ()
+    """What a store found wrong while reading it, short of being unable to."""
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return parse_as(self.signed.body, Checkpoint, "the checkpoint")
+
+    @cached_property
+    def index(self) -> Index:
+        return parse_as(self.index_bytes, Index, "the index")

@@ -1,0 +1,101 @@
+"""Canonical JSON (RFC 8785), strict parsing, and the one hash."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import orjson
+import rfc8785
+
+from sanning_anchor.errors import DamagedError, UsageError
+
+T = TypeVar("T")
+
+MAX_DEPTH = 128
+MAX_SAFE_INTEGER = 2**53 - 1
+
+Hash = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SAFE_INTEGER)]
+
+_OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def number(value: float) -> orjson.Fragment:
+    """A float as `canonical_plain` needs it."""
+    return orjson.Fragment(rfc8785.dumps(value))
+
+
+def canonical_plain(value: object) -> bytes:
+    """JCS of a value known to have ASCII keys and no bare float. There orjson equals RFC 8785."""
+    return orjson.dumps(value, option=_OPTIONS)
+
+
+def _plain(value: object, depth: int) -> object:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return number(value)
+    if depth == 0:
+        raise ValueError("it is nested too deeply")
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value]
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{type(value).__name__} is not a JSON type")
+    members = {key: _plain(item, depth - 1) for key, item in value.items()}
+    if all(type(key) is str and key.isascii() for key in members):
+        return members
+    # JCS sorts by UTF-16 code unit, orjson by code point.
+    return orjson.Fragment(rfc8785.dumps(dict(value)))
+
+
+def canonical(value: object, max_depth: int = MAX_DEPTH + 8) -> bytes:
+    """JCS of any JSON value. Raises `UsageError` on one that has no canonical form."""
+    try:
+        return canonical_plain(_plain(value, max_depth))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"no canonical JSON form: {error}") from None
+
+
+def canonical_struct(value: msgspec.Struct) -> bytes:
+    """JCS of one of our own structures, none of which holds a float."""
+    return msgspec.json.encode(value, order="sorted")
+
+
+def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) != len(pairs):
+        raise ValueError("an object repeats a key")
+    return members
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+def parse(data: bytes, what: str) -> Any:
+    """Strict JSON. A repeated key is refused, since two readers could see two values."""
+    try:
+        value = orjson.loads(data)
+        if orjson.dumps(value) == data:
+            return value
+        return json.loads(data, object_pairs_hook=_unique_members, parse_constant=_refuse_constant)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamagedError(f"{what} is not strict JSON: {error}") from None
+
+
+def shaped(value: object, shape: type[T], what: str) -> T:
+    """A parsed value as `shape`. Members that the shape does not know are ignored."""
+    try:
+        return msgspec.convert(value, shape)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise DamagedError(f"{what} is malformed: {error}") from None
+
+
+def parse_as(data: bytes, shape: type[T], what: str) -> T:
+    return shaped(parse(data, what), shape, what)

@@ -1,0 +1,74 @@
+"""The envelope: what commits to a record and carries its signature."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+import orjson
+
+from sanning_anchor.errors import DamagedError, UsageError
+from sanning_anchor.formats.canonical import Hash, canonical, canonical_plain, parse, shaped
+from sanning_anchor.formats.record import SPEC_VERSION, SpecVersion
+from sanning_anchor.formats.times import Time
+
+Environment = Literal["dev", "production"]
+EventId = Annotated[
+    str, msgspec.Meta(pattern=r"\A[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}\Z")
+]
+
+_SIGNED_AT = b'"signed_at":'
+
+
+def event_id_from(random_hex: str) -> str:
+    """A version 4 UUID from 32 random hex digits, five times quicker than `uuid4`."""
+    digits = random_hex
+    variant = "89ab"[int(digits[16], 16) & 3]
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:32]}"
+
+
+def encode_unsigned(
+    event_id: str, payload_hash: str, signed_at: str, environment: str, public_key: str
+) -> bytes:
+    """The JCS bytes that a signer signs. Members are written in sorted order."""
+    return orjson.dumps(
+        {
+            "environment": environment,
+            "event_id": event_id,
+            "payload_hash": payload_hash,
+            "payload_ref": f"logstore+opaque:{payload_hash}",
+            "public_key": public_key,
+            "signed_at": signed_at,
+            "spec_version": SPEC_VERSION,
+        }
+    )
+
+
+def with_signature(unsigned: bytes, signature: bytes) -> bytes:
+    """The JCS bytes of the whole envelope: `signature` sorts just before `signed_at`."""
+    return unsigned.replace(_SIGNED_AT, b'"signature":"%b",%b' % (signature.hex().encode(), _SIGNED_AT))
+
+
+class Envelope(msgspec.Struct, gc=False):
+    spec_version: SpecVersion
+    event_id: EventId
+    payload_hash: Hash
+    signed_at: Time
+    environment: Environment
+    public_key: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
+    signature: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{128}\Z")]
+
+
+_USUAL_MEMBERS = {*Envelope.__struct_fields__, "payload_ref"} - {"signature"}
+
+
+def parse_envelope(data: bytes) -> tuple[Envelope, bytes]:
+    """The envelope, and the bytes that its signature must cover."""
+    members: dict[str, Any] = parse(data, "the envelope")
+    envelope = shaped(members, Envelope, "the envelope")
+    del members["signature"]
+    members.pop("co_signatures", None)
+    if members.keys() == _USUAL_MEMBERS and type(members["payload_ref"]) is str:
+        return envelope, canonical_plain(members)
+    try:
+        return envelope, canonical(members)
+    except UsageError as error:
+        raise DamagedError(f"the envelope has {error}") from None

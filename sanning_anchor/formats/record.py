@@ -1,0 +1,118 @@
+"""The record: what commits to a step's content and to the record before it."""
+
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+import orjson
+
+from sanning_anchor.errors import UsageError
+from sanning_anchor.formats.canonical import Count, Hash, parse_as
+
+SPEC_VERSION = "sanning.events/v2"
+GENESIS = "GENESIS"
+MAX_METADATA_BYTES = 2**20
+MAX_CONTENT_BYTES = 512 * 2**20
+
+SpecVersion = Annotated[str, msgspec.Meta(pattern=r"\Asanning\.events/v2(\.[0-9]+)?\Z")]
+
+_IDENTIFIER = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_EVENT_TYPE = re.compile(r"[a-z][a-z0-9_]*(\.[a-z][a-z0-9_]*)+|event|checkpoint|declaration")
+
+
+def check_identifier(value: object, what: str) -> str:
+    if not isinstance(value, str) or not _IDENTIFIER.fullmatch(value):
+        raise UsageError(f"{what} must be 1 to 128 of A-Z a-z 0-9 _ . : - and is {value!r:.150}")
+    return value
+
+
+def check_event_type(value: object) -> None:
+    if not isinstance(value, str) or len(value) > 64 or not _EVENT_TYPE.fullmatch(value):
+        raise UsageError(
+            "event_type must be 'event' or lower-case dotted words such as 'claim.approved', "
+            f"64 characters at most, and is {value!r:.80}"
+        )
+    if value.startswith("agent."):
+        raise UsageError(f"event_type {value!r} belongs to the agent.* schema, which we do not write")
+
+
+def check_content_length(length: int) -> None:
+    if length > MAX_CONTENT_BYTES:
+        raise UsageError(f"the content is over the limit of {MAX_CONTENT_BYTES >> 20} MiB")
+
+
+def check_metadata_length(metadata: bytes) -> None:
+    if len(metadata) > MAX_METADATA_BYTES:
+        raise UsageError("the metadata is over the limit of 1 MiB")
+
+
+def encode_record(
+    event_type: str,
+    agent_id: str,
+    previous_hash: str,
+    content_hash: str,
+    content_length: int,
+    metadata: bytes,
+    salt: str,
+    chain_key: str | None,
+    case_id: str | None,
+) -> bytes:
+    """The record's JCS bytes, given those of its metadata. Members are written in sorted order."""
+    check_metadata_length(metadata)
+    context = {} if case_id is None else {"case_id": case_id}
+    if chain_key is not None:
+        context["chain_key"] = chain_key
+    context["salt"] = salt
+    return orjson.dumps(
+        {
+            "context": context,
+            "event": {"content_hash": content_hash, "content_length": content_length},
+            "event_type": event_type,
+            "extras": {},
+            "metadata": orjson.Fragment(metadata),
+            "payload_version": 1,
+            "previous_hash": previous_hash,
+            "spec_version": SPEC_VERSION,
+            "subject": {"agent_id": agent_id, "type": "agent"},
+        }
+    )
+
+
+class Subject(msgspec.Struct, gc=False):
+    agent_id: str = ""
+
+
+class Event(msgspec.Struct, gc=False):
+    content_hash: Hash
+    content_length: Count
+
+
+class Context(msgspec.Struct, gc=False):
+    chain_key: str | None = None
+    case_id: str | None = None
+
+
+class Record(msgspec.Struct, gc=False):
+    payload_version: Literal[1]
+    spec_version: SpecVersion
+    event_type: str
+    subject: Subject
+    previous_hash: str
+    event: Event
+    context: Context = msgspec.field(default_factory=Context)
+    metadata: dict[str, Any] = {}
+
+    def text(self, *path: str) -> str | None:
+        """The text at a path in the metadata, if text is there."""
+        value = self.member(*path)
+        return value if isinstance(value, str) else None
+
+    def member(self, *path: str) -> Any:
+        value: Any = self.metadata
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+
+def parse_record(data: bytes) -> Record:
+    return parse_as(data, Record, "the record")

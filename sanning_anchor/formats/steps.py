@@ -1,0 +1,84 @@
+"""How the records of a run say where they stand in it."""
+
+from typing import Literal
+
+import msgspec
+
+from sanning_anchor.formats.canonical import Count, shaped
+from sanning_anchor.formats.envelope import EventId
+from sanning_anchor.formats.record import Record
+
+PREFIX = "langchain."
+EVENT_TYPES = tuple(
+    PREFIX + name
+    for name in (
+        "chain_start",
+        "chain_end",
+        "chain_error",
+        "chat_model_start",
+        "llm_start",
+        "llm_end",
+        "llm_error",
+        "tool_start",
+        "tool_end",
+        "tool_error",
+        "retriever_start",
+        "retriever_end",
+        "retriever_error",
+        "agent_action",
+        "agent_finish",
+        "artifact",
+        "artifact_unreadable",
+        "run_closed",
+    )
+)
+ARTIFACT = PREFIX + "artifact"
+ARTIFACT_UNREADABLE = PREFIX + "artifact_unreadable"
+RUN_CLOSED = PREFIX + "run_closed"
+
+RunStatus = Literal["completed", "failed", "unknown"]
+
+
+class Linkage(msgspec.Struct, gc=False):
+    """`metadata.run`."""
+
+    run_id: str
+    root_run_id: str
+    seq: Count
+    parent_run_id: str | None = None
+    prev_event_id: EventId | None = None
+
+
+class Observed(msgspec.Struct):
+    status: str = "unknown"
+    reason: str | None = None
+
+
+class RunOutcome(msgspec.Struct):
+    observed: Observed = msgspec.field(default_factory=Observed)
+
+
+class Closing(msgspec.Struct):
+    """`metadata.closing` of a run's last record."""
+
+    record_count: Count
+    record_ids: list[EventId] | None = None
+    lost: list[EventId] = []
+    outcome: RunOutcome = msgspec.field(default_factory=RunOutcome)
+
+
+def is_step(event_type: str, metadata: dict[str, object]) -> bool:
+    return "run" in metadata and event_type.startswith(PREFIX)
+
+
+def linkage_of(record: Record) -> Linkage | None:
+    """None for a record that belongs to no run."""
+    if not is_step(record.event_type, record.metadata):
+        return None
+    return shaped(record.metadata["run"], Linkage, "the record's run linkage")
+
+
+def closing_of(record: Record) -> Closing | None:
+    if record.event_type != RUN_CLOSED:
+        return None
+    return shaped(record.metadata.get("closing"), Closing, "the closing record")

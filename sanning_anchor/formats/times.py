@@ -1,0 +1,37 @@
+"""UTC times to the millisecond. In this one format they sort as text."""
+
+import time
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Annotated
+
+import msgspec
+
+from sanning_anchor.errors import DamagedError
+
+Time = Annotated[str, msgspec.Meta(pattern=r"(?a)\A\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z\Z")]
+
+
+def format_time(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+@lru_cache(maxsize=4)
+def _second(epoch: int) -> str:
+    return format_time(datetime.fromtimestamp(epoch, UTC))[:-4]
+
+
+def from_epoch(seconds: float) -> str:
+    second, millisecond = divmod(int(seconds * 1000), 1000)
+    return f"{_second(second)}{millisecond:03}Z"
+
+
+def now() -> str:
+    return from_epoch(time.time())
+
+
+def parse_time(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise DamagedError(f"{text!r} is not a time") from None

@@ -1,0 +1,190 @@
+"""Finds the one plugin that a URL names, and calls it."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, TypeVar, cast
+
+import pluggy
+
+from sanning_anchor import hookspecs
+from sanning_anchor.errors import AnchorError, ConfigurationError
+from sanning_anchor.protocols import ChainStore, LogStore, Signer, Witness
+from sanning_anchor.redaction import describe
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+
+# One letter before a colon is a Windows drive.
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(//)?")
+_ROLES = {
+    "open_log_store": "log store",
+    "open_chain_store": "chain store",
+    "open_signer": "signer",
+    "open_witness": "witness",
+    "check_timestamp": "timestamp checker",
+}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """An installed entry point. `problem` says why it does not load, if it does not."""
+
+    scheme: str
+    module: str
+    distribution: str
+    provides: tuple[str, ...]
+    problem: str | None
+
+
+def missing_extra(feature: str, extra: str) -> str:
+    return (
+        f"{feature} needs the '{extra}' extra: in a checkout of sanning-anchor, "
+        f'run pip install ".[{extra}]"'
+    )
+
+
+def _distribution(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else "unknown"
+
+
+def _load(scheme: str, installed: list[EntryPoint]) -> pluggy.PluginManager:
+    claimants = [entry for entry in installed if entry.name.lower() == scheme]
+    if not claimants:
+        known = ", ".join(sorted({entry.name for entry in installed}))
+        raise ConfigurationError(f"no plugin handles '{scheme}' URLs; installed are: {known}")
+    if len(claimants) > 1:
+        names = " and ".join(sorted(f"{_distribution(e)} ({e.value})" for e in claimants))
+        raise ConfigurationError(f"'{scheme}' URLs are claimed by {names}; uninstall one")
+    manager = pluggy.PluginManager(hookspecs.GROUP)
+    manager.add_hookspecs(hookspecs)
+    (entry,) = claimants
+    try:
+        manager.register(entry.load())
+    except Exception as error:
+        if isinstance(error, ImportError) and entry.extras:
+            message = missing_extra(f"the '{scheme}' plugin", entry.extras[0])
+        else:
+            message = f"the '{scheme}' plugin of {_distribution(entry)} does not load"
+        raise ConfigurationError(f"{message} ({describe(error)})") from error
+    return manager
+
+
+def _call(scheme: str, hook: str, installed: list[EntryPoint], **arguments: Any) -> Any:
+    manager = _load(scheme, installed)
+    try:
+        result = getattr(manager.hook, hook)(**arguments)
+    except AnchorError:
+        raise
+    except Exception as error:
+        # A plugin's own traceback may quote the URL, password and all.
+        raise ConfigurationError(f"the '{scheme}' plugin failed: {describe(error)}") from None
+    if result is None:
+        raise ConfigurationError(f"the '{scheme}' plugin provides no {_ROLES[hook]}")
+    return result
+
+
+def _installed() -> list[EntryPoint]:
+    return list(entry_points(group=hookspecs.GROUP))
+
+
+def _resolve(location: Location, installed: list[EntryPoint]) -> tuple[str, str]:
+    """The scheme of `location`, and the URL as its plugin gets it."""
+    url = os.fspath(location)
+    if not isinstance(location, str):
+        return "file", url
+    url = url.strip()
+    if not url:
+        raise ConfigurationError("a path or URL is empty")
+    if match := _SCHEME.match(url):
+        scheme = match[1].lower()
+        # Without the slashes, as in `pkcs11:`, it is a scheme only if a plugin says so.
+        if match[2] or any(entry.name.lower() == scheme for entry in installed):
+            return scheme, scheme + url[len(scheme) :]
+    return "file", url
+
+
+def _open(hook: str, target: object, method: str) -> Any:
+    if isinstance(target, str | os.PathLike):
+        installed = _installed()
+        scheme, url = _resolve(target, installed)
+        return _call(scheme, hook, installed, url=url)
+    if not callable(getattr(target, method, None)):
+        raise ConfigurationError(
+            f"a {_ROLES[hook]} is a path, a URL or an object with {method}(), "
+            f"not {type(target).__name__}"
+        )
+    return target
+
+
+def open_log_store(target: Location | LogStore) -> LogStore:
+    """The log store at a path or URL. Like the other three, passes an object through."""
+    return cast(LogStore, _open("open_log_store", target, "append"))
+
+
+def open_chain_store(target: Location | ChainStore) -> ChainStore:
+    return cast(ChainStore, _open("open_chain_store", target, "create"))
+
+
+def open_signer(target: Location | Signer) -> Signer:
+    return cast(Signer, _open("open_signer", target, "sign"))
+
+
+def open_witness(target: Location | Witness) -> Witness:
+    return cast(Witness, _open("open_witness", target, "timestamp"))
+
+
+def check_timestamp(kind: str, token: bytes, message: bytes, roots: bytes) -> datetime:
+    result = _call(kind, "check_timestamp", _installed(), token=token, message=message, roots=roots)
+    return cast(datetime, result)
+
+
+def roles(location: Location) -> tuple[str, ...]:
+    """What the plugin of `location` can open."""
+    installed = _installed()
+    return _roles(_load(_resolve(location, installed)[0], installed))
+
+
+def _roles(manager: pluggy.PluginManager) -> tuple[str, ...]:
+    return tuple(role for hook, role in _ROLES.items() if getattr(manager.hook, hook).get_hookimpls())
+
+
+def chain_store_beside(store: LogStore, target: object) -> ChainStore | None:
+    """The chain store at the location of `store`, which was opened from `target`."""
+    if all(hasattr(store, method) for method in ("create", "head", "links")):
+        return cast(ChainStore, store)
+    if isinstance(target, str) and "chain store" in roles(target):
+        return open_chain_store(target)
+    return None
+
+
+def call_optional(plugin: object, method: str) -> Any:
+    """Calls `prepare`, `protections` or `close`, which a plugin need not have."""
+    return getattr(plugin, method, lambda: None)()
+
+
+@contextmanager
+def closing_if_opened(opened: T, target: object) -> Iterator[T]:
+    """Closes `opened` afterwards, unless it is the caller's own object."""
+    try:
+        yield opened
+    finally:
+        if opened is not target:
+            call_optional(opened, "close")
+
+
+def installed_plugins() -> list[Plugin]:
+    """Every entry point. Each is loaded on its own, so a broken one hides no other."""
+    installed = _installed()
+    found = []
+    for entry in sorted(installed, key=lambda entry: entry.name):
+        try:
+            provides, problem = _roles(_load(entry.name.lower(), installed)), None
+        except ConfigurationError as error:
+            provides, problem = (), str(error)
+        found.append(Plugin(entry.name, entry.module, _distribution(entry), provides, problem))
+    return found

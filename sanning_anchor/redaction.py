@@ -1,0 +1,33 @@
+"""Keeps secrets in URLs out of messages and records."""
+
+import re
+
+from sanning_anchor.errors import AnchorError
+
+MASK = "***"
+
+# A typed password may hold "/", "#" or "@" unescaped, so the user part runs to the last "@".
+_USER = re.compile(r"(?<=://)(?:[^\s/@:]*:(?!\d+[/?])\S*|[^\s/?#]*)@")
+_URL = re.compile(r"(?:(?<=://)|(?<=pkcs11:))[^\s'\"<>]*")
+_PARAMETER = re.compile(r"(?<=[?&;#])([^=&;#?]+)=[^&;#]*")
+_HARMLESS_PARAMETERS = frozenset(
+    "api-version sslmode host port dbname schema region token-label object module-path".split()
+)
+
+
+def _mask_parameter(match: re.Match[str]) -> str:
+    return match[0] if match[1] in _HARMLESS_PARAMETERS else f"{match[1]}={MASK}"
+
+
+def redact(text: str) -> str:
+    """`text` with the credentials and query values of every URL in it masked."""
+    text = _USER.sub(f"{MASK}@", text)
+    return _URL.sub(lambda url: _PARAMETER.sub(_mask_parameter, url[0]), text)
+
+
+def describe(error: BaseException) -> str:
+    """One line on any error, ours or a plugin's."""
+    text = " ".join(str(error).split())
+    if not isinstance(error, AnchorError):
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return redact(text)

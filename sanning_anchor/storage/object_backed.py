@@ -1,0 +1,132 @@
+"""A log store and a chain store in one, over any `ObjectStore`."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from sanning_anchor.errors import DamagedError, StoreError, StoreUnavailableError
+from sanning_anchor.formats.batch import Batch
+from sanning_anchor.plugins import call_optional
+from sanning_anchor.protocols import (
+    BatchRef,
+    Depth,
+    Link,
+    ObjectStore,
+    Protection,
+    Selection,
+    StoredObject,
+)
+from sanning_anchor.storage import keys, segment
+from sanning_anchor.storage.prefetch import prefetch
+
+MARKER_KEY = "sanning-anchor.json"
+MARKER = b'{"layout":"sanning-anchor.store/v1"}\n'
+MAX_LINK_BYTES = 2**20
+
+_ANY_MARKER = re.compile(rb'"layout":\s*"sanning-anchor\.store/v([0-9]{1,9})"')
+
+
+class ObjectBackedStore:
+    """Gives a create-only object store the layout that folder, S3 and GCS share."""
+
+    def __init__(self, objects: ObjectStore) -> None:
+        self.objects = objects
+        self._prepared = False
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.objects})"
+
+    def marker(self) -> bytes | None:
+        """What the store says of its layout. Raises `StoreError` on one newer than ours."""
+        marker = self.objects.get(MARKER_KEY, None, 4096)
+        if marker and (match := _ANY_MARKER.search(marker)) and int(match[1]) > 1:
+            raise StoreError(
+                f"{self.objects} has layout version {int(match[1])}, and this release knows "
+                "version 1: upgrade sanning-anchor"
+            )
+        return marker
+
+    def prepare(self) -> None:
+        # The put is made even when the marker is there: it proves that writing is allowed.
+        if not self.objects.put_if_absent(MARKER_KEY, MARKER):
+            self.marker()
+        self._prepared = True
+
+    def protections(self) -> Iterable[Protection]:
+        return call_optional(self.objects, "protections") or ()
+
+    def close(self) -> None:
+        call_optional(self.objects, "close")
+
+    def _put(self, key: str, data: bytes) -> bytes:
+        """Returns what the key holds afterwards."""
+        if not self._prepared:
+            self.prepare()
+        if self.objects.put_if_absent(key, data):
+            return data
+        held = self.objects.get(key)
+        if held is None:
+            raise StoreUnavailableError(f"{self.objects} says that {key} exists but cannot read it")
+        return held
+
+    def append(self, batch: Batch) -> None:
+        key, data = keys.batch_key(batch), segment.encode(batch)
+        held = self._put(key, data)
+        # Another zstd may have packed the same batch into other bytes.
+        if held != data and not _holds(held, batch):
+            raise StoreError(f"{self.objects} holds something else at {key}")
+
+    def find(self, selection: Selection) -> Iterable[BatchRef]:
+        listed = self.objects.list(keys.BATCHES, *keys.listing_bounds(selection))
+        return keys.select(listed, selection)
+
+    def read(self, ref: BatchRef, depth: Depth = Depth.CONTENTS) -> Batch:
+        def first_bytes(length: int) -> bytes:
+            data = self.objects.get(ref.name, ref.version, length)
+            if data is None:
+                raise DamagedError("it is listed but cannot be read")
+            return data
+
+        batch = segment.decode(first_bytes, depth)
+        if keys.batch_key(batch) != ref.name:
+            return replace(batch, problems=[*batch.problems, "it was renamed, moved or duplicated"])
+        return batch
+
+    def create(self, link: Link) -> bool:
+        return self._put(keys.link_key(link.chain, link.number), link.data) == link.data
+
+    def head(self, chain: str, known: int = 0) -> Link | None:
+        """Doubles its stride, then halves it, as listing would cost as much as the chain is long."""
+        last, low, high, stride = None, max(known - 1, 0), None, 1
+        while high is None or low < high:
+            number = low + stride - 1 if high is None else (low + high) // 2
+            data = self.objects.get(keys.link_key(chain, number), None, MAX_LINK_BYTES)
+            if data is None:
+                high = number
+            else:
+                stride = stride * 2 if last else 1
+                last, low = Link(chain, number, data), number + 1
+        return self.head(chain) if last is None and known > 1 else last
+
+    def links(self, prefix: str = "") -> Iterator[Link]:
+        listed = self.objects.list(keys.CHAINS + prefix)
+        return prefetch(self._link, (each for each in listed if not keys.is_litter(each.key)))
+
+    def _link(self, stored: StoredObject) -> Link:
+        place = keys.link_place(stored.key)
+        if place is None:
+            return Link(stored.key, 0, b"", "it is not named as a link is")
+        data = self.objects.get(stored.key, stored.version, MAX_LINK_BYTES)
+        return Link(*place, data or b"", stored.problem)
+
+
+def _holds(held: bytes, batch: Batch) -> bool:
+    try:
+        other = segment.decode(lambda _: held, Depth.CONTENTS)
+    except DamagedError:
+        return False
+    return not other.problems and (other.signed, other.index_bytes, other.entries) == (
+        batch.signed,
+        batch.index_bytes,
+        list(batch.entries),
+    )
