@@ -39,3 +39,4 @@ from .recorder.outcome import Outcome as Outcome
 from .redaction import redact as redact
 from .storage.object_backed import ObjectBackedStore as ObjectBackedStore
 from .storage.transfer import copy as copy
+from .storage.transfer import export as export

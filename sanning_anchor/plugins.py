@@ -150,7 +150,9 @@ def roles(location: Location) -> tuple[str, ...]:
 
 
 def _roles(manager: pluggy.PluginManager) -> tuple[str, ...]:
-    return tuple(role for hook, role in _ROLES.items() if getattr(manager.hook, hook).get_hookimpls())
+    return tuple(
+        role for hook, role in _ROLES.items() if getattr(manager.hook, hook).get_hookimpls()
+    )
 
 
 def chain_store_beside(store: LogStore, target: object) -> ChainStore | None:

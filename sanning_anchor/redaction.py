@@ -11,7 +11,7 @@ _USER = re.compile(r"(?<=://)(?:[^\s/@:]*:(?!\d+[/?])\S*|[^\s/?#]*)@")
 _URL = re.compile(r"(?:(?<=://)|(?<=pkcs11:))[^\s'\"<>]*")
 _PARAMETER = re.compile(r"(?<=[?&;#])([^=&;#?]+)=[^&;#]*")
 _HARMLESS_PARAMETERS = frozenset(
-    "api-version sslmode host port dbname schema region token-label object module-path".split()
+    ("api-version", "sslmode", "host", "port", "dbname", "schema", "region", "object")
 )
 
 

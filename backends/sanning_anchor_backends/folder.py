@@ -139,8 +139,12 @@ class Folder:
         yield Protection("writable by this user", "on" if writable else "off", existing)
         if existing == self.path:
             mode = stat.S_IMODE(os.stat(existing).st_mode)
-            yield Protection("private to its owner", "off" if mode & 0o077 else "on", f"mode {mode:o}")
-        yield Protection("write-once", "off", "whoever owns a folder can change it; verify shows that")
+            yield Protection(
+                "private to its owner", "off" if mode & 0o077 else "on", f"mode {mode:o}"
+            )
+        yield Protection(
+            "write-once", "off", "whoever owns a folder can change it; verify shows that"
+        )
 
 
 class FsLogStore(ObjectBackedStore):

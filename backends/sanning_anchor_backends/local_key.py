@@ -48,7 +48,9 @@ class LocalEd25519Signer:
             with open(local_path(path), encoding="utf-8-sig") as file:
                 text = file.read(_MAX_KEY_FILE_BYTES)
         except OSError as error:
-            raise ConfigurationError(f"cannot read the key file {shown}: {error.strerror}") from None
+            raise ConfigurationError(
+                f"cannot read the key file {shown}: {error.strerror}"
+            ) from None
         except UnicodeError:
             raise ConfigurationError(f"the key file {shown} is not UTF-8 text") from None
         return cls(_seed_in(text, f"the key in {shown}"))

@@ -44,7 +44,9 @@ def encode_unsigned(
 
 def with_signature(unsigned: bytes, signature: bytes) -> bytes:
     """The JCS bytes of the whole envelope: `signature` sorts just before `signed_at`."""
-    return unsigned.replace(_SIGNED_AT, b'"signature":"%b",%b' % (signature.hex().encode(), _SIGNED_AT))
+    return unsigned.replace(
+        _SIGNED_AT, b'"signature":"%b",%b' % (signature.hex().encode(), _SIGNED_AT)
+    )
 
 
 class Envelope(msgspec.Struct, gc=False):

@@ -33,7 +33,9 @@ def check_event_type(value: object) -> None:
             f"64 characters at most, and is {value!r:.80}"
         )
     if value.startswith("agent."):
-        raise UsageError(f"event_type {value!r} belongs to the agent.* schema, which we do not write")
+        raise UsageError(
+            f"event_type {value!r} belongs to the agent.* schema, which we do not write"
+        )
 
 
 def check_content_length(length: int) -> None:

@@ -1,5 +1,6 @@
 """How the records of a run say where they stand in it."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -67,7 +68,7 @@ class Closing(msgspec.Struct):
     outcome: RunOutcome = msgspec.field(default_factory=RunOutcome)
 
 
-def is_step(event_type: str, metadata: dict[str, object]) -> bool:
+def is_step(event_type: str, metadata: Mapping[str, object]) -> bool:
     return "run" in metadata and event_type.startswith(PREFIX)
 
 

@@ -96,7 +96,7 @@ class ObjectBackedStore:
         return self._put(keys.link_key(link.chain, link.number), link.data) == link.data
 
     def head(self, chain: str, known: int = 0) -> Link | None:
-        """Doubles its stride, then halves it, as listing would cost as much as the chain is long."""
+        """Doubles its stride, then halves it: a listing would grow with the chain."""
         last, low, high, stride = None, max(known - 1, 0), None, 1
         while high is None or low < high:
             number = low + stride - 1 if high is None else (low + high) // 2

@@ -1,10 +1,10 @@
 """A batch as one object, which stock `zstd` unpacks to lines of JSON.
 
-    header   skippable frame: a tag, and the lengths of the next three frames
-    index    two lines: the signed checkpoint, the index
-    records  two lines for each entry: its envelope, its record
-    contents one line for each entry
-    trailer  skippable frame: SHA-256 of all before it, as some bits of a frame change nothing
+header   skippable frame: a tag, and the lengths of the next three frames
+index    two lines: the signed checkpoint, the index
+records  two lines for each entry: its envelope, its record
+contents one line for each entry
+trailer  skippable frame: SHA-256 of all before it, as some bits of a frame change nothing
 """
 
 import base64
@@ -137,7 +137,9 @@ def decode(read: Callable[[int], bytes], depth: Depth) -> Batch:
     if asked < needed <= MAX_SEGMENT_BYTES:
         data = read(needed)
 
-    signed, index = _lines(data[_HEADER_BYTES:index_end], 2, MAX_INDEX_BYTES, "checkpoint and index")
+    signed, index = _lines(
+        data[_HEADER_BYTES:index_end], 2, MAX_INDEX_BYTES, "checkpoint and index"
+    )
     entries: list[Entry] = []
     problems = []
     if depth >= Depth.RECORDS:

@@ -1,0 +1,53 @@
+"""A stage's share of memory, and whether it is getting anywhere."""
+
+import time
+
+from sanning_anchor.recorder.outcome import Outcome
+
+SLOW_DOWN_RECORDS = 8192
+SLOW_DOWN_BYTES = 64 * 2**20
+BUDGET_BYTES = 256 * 2**20
+STALL_SECONDS = 2.0
+
+
+class Backlog:
+    """Callers wait for a stage that is behind, but never for one that is stuck.
+
+    The stage changes this under its own lock; callers only glance at it.
+    """
+
+    def __init__(self) -> None:
+        self.records = 0
+        self.bytes = 0
+        self._waiting_since = 0.0
+        self._patience = STALL_SECONDS
+        self._last_failed = False
+
+    def add(self, outcome: Outcome) -> None:
+        if not self.records:
+            self._waiting_since = time.monotonic()
+        self.records += 1
+        self.bytes += outcome.weight
+
+    def remove(self, outcomes: list[Outcome]) -> None:
+        self.records -= len(outcomes)
+        self.bytes -= sum(outcome.weight for outcome in outcomes)
+
+    def failed(self) -> None:
+        self._last_failed = True
+
+    def progressed(self, took: float) -> None:
+        """A stage whose calls take long is given longer before it counts as stuck."""
+        self._waiting_since = time.monotonic()
+        self._patience = max(STALL_SECONDS, 3 * took)
+        self._last_failed = False
+
+    def is_stuck(self) -> bool:
+        overdue = time.monotonic() - self._waiting_since > self._patience
+        return self.records > 0 and (self._last_failed or overdue)
+
+    def is_behind(self) -> bool:
+        return self.records > SLOW_DOWN_RECORDS or self.bytes > SLOW_DOWN_BYTES
+
+    def is_full(self) -> bool:
+        return self.bytes > BUDGET_BYTES and self.is_stuck()

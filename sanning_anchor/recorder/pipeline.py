@@ -1,0 +1,193 @@
+"""One writer: the stages of one anchorer in one process, wired together."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from sanning_anchor.formats.sealing import WriterIdentity
+from sanning_anchor.recorder.appender import Appender
+from sanning_anchor.recorder.backlog import Backlog
+from sanning_anchor.recorder.ledger import Ledger
+from sanning_anchor.recorder.outcome import Outcome
+from sanning_anchor.recorder.publisher import Publisher
+from sanning_anchor.recorder.settings import Settings
+from sanning_anchor.recorder.signing import Signing
+from sanning_anchor.recorder.spool import Spool
+from sanning_anchor.recorder.trouble import Dependency, Warnings, remaining
+from sanning_anchor.recorder.writer import Writer
+from sanning_anchor.redaction import describe
+
+if TYPE_CHECKING:
+    from sanning_anchor.recorder.delivery import Delivery
+
+_GRACE_SECONDS = 0.5
+_ROOM_POLL_SECONDS = 0.002
+
+
+class Pipeline:
+    """Starts its threads and claims a number at the first record: unused, it leaves nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.identity = WriterIdentity(
+            settings.agent_id,
+            settings.environment,
+            settings.key.public_key,
+            settings.chain_store_place,
+        )
+        self.warnings = Warnings()
+        self.ledger = Ledger(self.warnings)
+        self.closed = False
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._closing = threading.Lock()
+        self._signing: Signing | None = None
+        self._writer: Writer | None = None
+        self._destination: Appender | Spool | None = None
+        self._publisher: Publisher | None = None
+        self._delivery: Delivery | None = None
+        self._finalizer: Any = None
+        self._backlogs: list[Backlog] = []
+        self._dependencies: list[Dependency] = []
+
+    def submit(self, outcome: Outcome, error: str | None = None) -> None:
+        """Hands a slot over; with `error`, as a gap. Never waits."""
+        with self._lock:
+            self.ledger.admit(outcome)
+            if self.closed:
+                if outcome.event_bytes and self.settings.key.in_process:
+                    outcome.sign(self.identity, self.settings.key.sign)
+                self.ledger.fail([outcome], error or "the anchorer was already closed")
+                return
+            if error:
+                self.ledger.fail([outcome], error)
+            (self._signing or self._start()).add(outcome)
+
+    def make_room(self) -> None:
+        """Slows the caller to the pace of a healthy writer."""
+        for backlog in self._backlogs:
+            while backlog.is_behind() and not any(each.is_stuck() for each in self._backlogs):
+                self._hurry()
+                time.sleep(_ROOM_POLL_SECONDS)
+
+    def _hurry(self) -> None:
+        if self._signing:
+            self._signing.hurry()
+
+    def watch(self, outcomes: Sequence[Outcome], callback: Callable[[], object]) -> bool:
+        """Has them written at once. False, with no call back, if none is pending."""
+        watching = self.ledger.watch(outcomes, callback)
+        if watching:
+            self._hurry()
+        return watching
+
+    def wait(self, outcomes: Sequence[Outcome], seconds: float) -> bool:
+        settled = threading.Lock()
+        settled.acquire()
+        return not self.watch(outcomes, settled.release) or settled.acquire(timeout=seconds)
+
+    def settle(self, outcomes: Sequence[Outcome], seconds: float | None = None) -> None:
+        """Waits until none is pending, making gaps of those that take too long."""
+        if not self.wait(outcomes, self.settings.timeout if seconds is None else seconds):
+            self.expire(outcomes)
+
+    def expire(self, outcomes: Sequence[Outcome]) -> None:
+        causes = (dependency.error for dependency in self._dependencies)
+        cause = next(filter(None, causes), "a store, the signer or the plane has not answered")
+        self.ledger.fail(outcomes, f"not confirmed within {self.settings.timeout:g} s; {cause}")
+
+    def _start(self) -> Signing:
+        settings = self.settings
+        after_storing: Callable[[list[Outcome]], None] = self.ledger.deliver
+        if settings.plane:
+            from sanning_anchor.recorder.delivery import Delivery, Enrolment
+
+            enrolment = Enrolment(
+                settings.plane, settings.agent_id, settings.key, settings.previous_key
+            )
+            self._delivery = Delivery(enrolment, self.ledger)
+            after_storing = self._delivery.add
+        if settings.log_store is not None:
+            self._writer = self._start_writer(settings, after_storing)
+        after_signing = self._writer or self._delivery
+        assert after_signing is not None
+        self._signing = Signing(settings.key, self.identity, self.ledger, after_signing.add)
+        self._backlogs.append(self._signing.backlog)
+        self._dependencies.insert(0, self._signing.signer)
+        if self._delivery:
+            self._dependencies.append(self._delivery.plane)
+        atexit.register(self.close)
+        if "multiprocessing.util" in sys.modules:
+            # A multiprocessing child exits without running atexit.
+            self._finalizer = sys.modules["multiprocessing.util"].Finalize(
+                None, self.close, exitpriority=0
+            )
+        return self._signing
+
+    def _start_writer(self, settings: Settings, forward: Callable[[list[Outcome]], None]) -> Writer:
+        assert settings.log_store is not None
+        if settings.chain_store is not None:
+            self._publisher = Publisher(
+                settings, self.identity, settings.chain_store, self.warnings
+            )
+        if settings.spool is None:
+            self._destination = Appender(settings.log_store, settings.timeout / 3)
+        else:
+            self._destination = Spool(
+                settings.log_store, settings.spool, settings.timeout, self._publisher, self.warnings
+            )
+        writer = Writer(
+            settings, self.identity, self.ledger, self._destination, self._publisher, forward
+        )
+        self._backlogs.append(writer.backlog)
+        self._dependencies += [writer.signer, writer.store]
+        if self._publisher:
+            self._dependencies.append(self._publisher.chain_store)
+        return writer
+
+    def close(self) -> None:
+        """Takes `timeout` seconds at most, and a moment more to sign for what that cost."""
+        if os.getpid() != self._pid:
+            return
+        with self._closing:
+            with self._lock:
+                running, self.closed = self._signing and not self.closed, True
+            if running:
+                self._shut_down(time.monotonic() + self.settings.timeout)
+
+    def _shut_down(self, deadline: float) -> None:
+        assert self._signing is not None
+        self.settle(self.ledger.pending(), remaining(deadline))
+        unsigned = self._signing.stop()
+        if self._delivery:
+            self._delivery.stop()
+        if self._writer:
+            self._close_writer(
+                self._writer, unsigned, max(deadline, time.monotonic() + _GRACE_SECONDS)
+            )
+        atexit.unregister(self.close)
+        if self._finalizer:
+            self._finalizer.cancel()
+
+    def _close_writer(self, writer: Writer, unsigned: list[Outcome], deadline: float) -> None:
+        writer.close(unsigned, deadline)
+        if not writer.closed:
+            cause = writer.signer.error or writer.store.error or "the log store has not answered"
+            self.warnings.warn(f"this writer will verify as never closed: {cause}")
+        spool = self._destination if isinstance(self._destination, Spool) else None
+        reachable = spool.finish_draining(deadline) if spool else writer.closed
+        if self._publisher:
+            # The log store's own location is not worth waiting for when it has just failed.
+            hopeless = not reachable and self.settings.chain_store_place == "own"
+            self._publisher.close(time.monotonic() if hopeless else deadline)
+        if spool and writer.closed and self.settings.chain_store_place == "own":
+            try:
+                spool.park_links()
+            except Exception as error:
+                self.warnings.warn(f"the spool did not take the closing head: {describe(error)}")
+        if self._destination:
+            self._destination.stop()

@@ -1,0 +1,88 @@
+"""Retrying, and saying what went wrong without saying it a thousand times."""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from sanning_anchor.errors import (
+    AnchorError,
+    PlaneUnavailableError,
+    SignerUnavailableError,
+    StoreUnavailableError,
+)
+from sanning_anchor.redaction import describe
+
+T = TypeVar("T")
+
+logger = logging.getLogger("sanning_anchor")
+
+_PASSING = (StoreUnavailableError, SignerUnavailableError, PlaneUnavailableError)
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.5
+_QUIET_SECONDS = 30
+# Not the module's generator, which belongs to the agent and may be seeded.
+_jitter = random.SystemRandom()
+
+
+class Warnings:
+    """Logs each distinct warning at most twice a minute."""
+
+    def __init__(self) -> None:
+        self._last_logged: dict[str, float] = {}
+
+    def warn(self, message: str) -> None:
+        now = time.monotonic()
+        if now - self._last_logged.get(message, -_QUIET_SECONDS) >= _QUIET_SECONDS:
+            if len(self._last_logged) > 256:
+                self._last_logged.clear()
+            self._last_logged[message] = now
+            logger.warning("%s", message)
+
+
+def is_lasting(error: Exception) -> bool:
+    """A plugin's own exception says nothing either way, so it gets the benefit of the doubt."""
+    return isinstance(error, AnchorError) and not isinstance(error, _PASSING)
+
+
+def pause(failures: int) -> None:
+    longest = min(_FIRST_PAUSE_SECONDS * 2 ** min(failures, 16), _LONGEST_PAUSE_SECONDS)
+    time.sleep(_jitter.uniform(longest / 2, longest))
+
+
+class Dependency:
+    """A store, signer or plane: retries calls to it, and remembers why the last one failed."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.error: str | None = None
+
+    def explain(self, error: Exception) -> str:
+        return f"the {self.name} failed: {describe(error)}"
+
+    def call(self, action: Callable[[], T], wanted: Callable[[], bool]) -> T:
+        """Tries until it works, the refusal is a lasting one, or the result is no longer wanted."""
+        failures = 0
+        while True:
+            try:
+                result = action()
+            except Exception as error:
+                self.error = self.explain(error)
+                if is_lasting(error) or not wanted():
+                    raise
+                pause(failures)
+                failures += 1
+                if not wanted():
+                    raise
+            else:
+                self.error = None
+                return result
+
+
+def until(deadline: float) -> Callable[[], bool]:
+    return lambda: time.monotonic() < deadline
+
+
+def remaining(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 0)

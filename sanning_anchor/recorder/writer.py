@@ -1,0 +1,206 @@
+"""The stage that seals records into batches and stores them, one batch at a time."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+
+from sanning_anchor.errors import StoreUnavailableError
+from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch, Entry
+from sanning_anchor.formats.canonical import sha256
+from sanning_anchor.formats.checkpoint import MAX_LOST, Mark, Owner
+from sanning_anchor.formats.sealing import WriterIdentity, seal
+from sanning_anchor.formats.times import from_epoch
+from sanning_anchor.recorder.appender import Appender
+from sanning_anchor.recorder.backlog import BUDGET_BYTES, Backlog
+from sanning_anchor.recorder.ledger import Ledger
+from sanning_anchor.recorder.outcome import Outcome
+from sanning_anchor.recorder.publisher import Publisher
+from sanning_anchor.recorder.settings import Settings
+from sanning_anchor.recorder.spool import Spool
+from sanning_anchor.recorder.trouble import Dependency, remaining, until
+from sanning_anchor.recorder.workers import spawn
+
+BATCH_RECORDS = 2048
+BATCH_BYTES = 16 * 2**20
+_LINGER_SECONDS = 0.03
+
+
+class Writer:
+    """Whatever arrives during one write shares the next."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        identity: WriterIdentity,
+        ledger: Ledger,
+        destination: Appender | Spool,
+        publisher: Publisher | None,
+        forward: Callable[[list[Outcome]], None],
+    ) -> None:
+        self._settings = settings
+        self._identity = identity
+        self._ledger = ledger
+        self._destination = destination
+        self._publisher = publisher
+        self._forward = forward
+        self.signer = Dependency("signer")
+        self.store = Dependency("log store")
+        self.backlog = Backlog()
+        self._wake = threading.Condition(threading.Lock())
+        self._queue: deque[Outcome] = deque()
+        self._lost: dict[str, Owner] = {}
+        self._due = 0.0
+        self._deadline: float | None = None
+        self._number = 0
+        self._previous: Mark | None = None
+        self.closed = False
+        self._thread = spawn("writer", self._run)
+
+    def add(self, outcomes: list[Outcome], more_soon: bool) -> None:
+        if self.backlog.is_full():
+            self._ledger.fail(outcomes, f"{BUDGET_BYTES >> 20} MiB already wait for the log store")
+        with self._wake:
+            if not more_soon:
+                self._due = 0.0
+            elif not self._queue:
+                self._due = time.monotonic() + _LINGER_SECONDS
+            for outcome in outcomes:
+                if outcome.is_gap:
+                    self._lose(outcome)
+                else:
+                    self._queue.append(outcome)
+                    self.backlog.add(outcome)
+            self._wake.notify()
+
+    def close(self, unsigned: list[Outcome], deadline: float) -> None:
+        """Writes the final checkpoint, which also lists the gaps that a signer still holds."""
+        with self._wake:
+            for outcome in unsigned:
+                self._lose(outcome)
+            self._deadline = deadline
+            self._wake.notify()
+        self._thread.join(remaining(deadline))
+
+    def _lose(self, outcome: Outcome) -> None:
+        self._lost[outcome.event_id] = Owner(outcome.run_id, outcome.case_id)
+
+    def _run(self) -> None:
+        while self._await_work():
+            self._write_next()
+        deadline = self._deadline or 0.0
+        while not self.closed and remaining(deadline):
+            if not self._write_next(until(deadline)):
+                break
+
+    def _await_work(self) -> bool:
+        """False once it is time to close."""
+        with self._wake:
+            while self._deadline is None:
+                if not self._queue and not self._lost:
+                    self._wake.wait()
+                elif wait := remaining(self._due):
+                    self._wake.wait(wait)
+                else:
+                    return True
+            return False
+
+    def _take(self) -> tuple[list[Outcome], dict[str, Owner], bool]:
+        """The next batch's records and losses, and whether nothing is left after them.
+
+        No record is stored ahead of the news of an earlier loss, or a crash would look like theft.
+        """
+        with self._wake:
+            taken: list[Outcome] = []
+            dropped = []
+            weight, earliest, latest = 0, float("inf"), 0.0
+            while self._queue and len(self._lost) <= MAX_LOST and len(taken) < BATCH_RECORDS:
+                outcome = self._queue[0]
+                if outcome.is_gap:
+                    if len(self._lost) == MAX_LOST:
+                        break
+                    self._lose(outcome)
+                    dropped.append(self._queue.popleft())
+                    continue
+                weight += outcome.weight
+                earliest, latest = min(earliest, outcome.time), max(latest, outcome.time)
+                if taken and (weight > BATCH_BYTES or latest - earliest >= MAX_SPAN_SECONDS):
+                    break
+                taken.append(self._queue.popleft())
+            self.backlog.remove(dropped)
+            lost = dict(islice(self._lost.items(), MAX_LOST))
+            return taken, lost, not self._queue and len(lost) == len(self._lost)
+
+    def _write_next(self, closing: Callable[[], bool] | None = None) -> bool:
+        outcomes, lost, exhausted = self._take()
+        final = closing is not None and exhausted
+
+        def wanted() -> bool:
+            if outcomes:
+                return any(outcome.status == "pending" for outcome in outcomes)
+            # News of a loss gives way to the next batch, which repeats it.
+            return closing() if closing else self._deadline is None and not self._queue
+
+        started = time.monotonic()
+        dependency = self.signer
+        try:
+            batch = self.signer.call(partial(self._seal, outcomes, lost, final), wanted)
+            self._number += 1
+            dependency = self.store
+            self._await_claim(wanted, bool(outcomes))
+            drained = self.store.call(partial(self._destination.append, batch), wanted)
+        except Exception as error:
+            self._give_up(outcomes, dependency.explain(error))
+            return False
+
+        self._previous = batch.checkpoint.mark(sha256(batch.signed.body))
+        self.closed = final
+        for outcome in outcomes:
+            outcome.content, outcome.drained = None, drained
+        with self._wake:
+            for event_id in lost:
+                del self._lost[event_id]
+            self.backlog.remove(outcomes)
+            self.backlog.progressed(time.monotonic() - started)
+        self._forward(outcomes)
+        if self._publisher and drained is None:
+            self._publisher.stored(batch)
+        return True
+
+    def _await_claim(self, wanted: Callable[[], bool], has_records: bool) -> None:
+        """Fail-closed stores nothing as an unclaimed writer, unless a spool can hold the claim."""
+        settings, publisher = self._settings, self._publisher
+        parks = settings.spool is not None and settings.chain_store_place == "own"
+        if publisher and settings.fail_closed and has_records and not parks:
+            while not publisher.claimed.wait(0.05):
+                if not wanted():
+                    raise StoreUnavailableError("this writer has no number from the chain store")
+
+    def _seal(self, outcomes: list[Outcome], lost: dict[str, Owner], final: bool) -> Batch:
+        times = [outcome.time for outcome in outcomes] or [time.time()]
+        return seal(
+            self._identity,
+            self._settings.key.sign,
+            number=self._number,
+            previous=self._previous,
+            entries=[
+                Entry(each.envelope_bytes or b"", each.event_bytes or b"", each.content)
+                for each in outcomes
+            ],
+            owners={(outcome.run_id, outcome.case_id) for outcome in outcomes},
+            period=(from_epoch(min(times)), from_epoch(max(times))),
+            lost=lost,
+            final=final,
+        )
+
+    def _give_up(self, outcomes: list[Outcome], error: str) -> None:
+        self._ledger.fail(outcomes, error)
+        with self._wake:
+            for outcome in outcomes:
+                self._lose(outcome)
+            self.backlog.remove(outcomes)
+            self.backlog.failed()
+            if not outcomes:
+                self._wake.wait_for(lambda: self._queue or self._deadline is not None, 1)

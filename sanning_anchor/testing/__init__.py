@@ -1,0 +1,24 @@
+"""Stores for your own tests, and the conformance kit for plugin authors.
+
+Subclass a kit in a pytest file and give it the one fixture that it names:
+
+    class TestMyStore(LogStoreConformance):
+        @pytest.fixture
+        def log_store(self):
+            return MyStore(...)  # empty, for each test
+"""
+
+from sanning_anchor.testing.chain_store_kit import ChainStoreConformance
+from sanning_anchor.testing.log_store_kit import LogStoreConformance
+from sanning_anchor.testing.memory import MemoryObjects, MemoryStore
+from sanning_anchor.testing.samples import SampleWriter
+from sanning_anchor.testing.signer_kit import SignerConformance
+
+__all__ = [
+    "ChainStoreConformance",
+    "LogStoreConformance",
+    "MemoryObjects",
+    "MemoryStore",
+    "SampleWriter",
+    "SignerConformance",
+]

@@ -1,0 +1,157 @@
+"""The promises of `LogStore`, as tests."""
+
+import random
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from sanning_anchor.errors import StoreError
+from sanning_anchor.formats.batch import Batch, Entry
+from sanning_anchor.protocols import Depth, LogStore, Selection
+from sanning_anchor.testing.samples import SampleWriter, race
+
+ODD_CONTENTS = (
+    *(b"", b"\0", b"\n", b"null", b'"quoted"', b'{"a":\n1}', b"{\xff\xfe", b"\r\n", b"\\x00"),
+    *(b'{"a":"\\u0000\\ud83d","n":1.0e2}', "é😀".encode(), bytes(range(256)), None),
+)
+
+
+def _stored(store: LogStore, selection: Selection | None = None) -> list[Batch]:
+    refs = store.find(selection or Selection())
+    return [store.read(ref) for ref in sorted(refs, key=lambda ref: (ref.writer, ref.number))]
+
+
+def _assert_same(read: list[Batch], written: list[Batch]) -> None:
+    assert len(read) == len(written), f"{len(written)} batches were stored and {len(read)} found"
+    for got, wanted in zip(read, written, strict=True):
+        assert not got.problems, f"an untouched batch has problems: {got.problems}"
+        assert got.signed == wanted.signed, "a checkpoint came back changed"
+        assert got.index_bytes == wanted.index_bytes, "an index came back changed"
+        assert list(got.entries) == list(wanted.entries), "entries came back changed"
+
+
+class LogStoreConformance:
+    """Needs a fixture `log_store`: an empty store for each test."""
+
+    many = 1050
+    """More than one page of a listing."""
+
+    def test_an_empty_store_finds_nothing(self, log_store: LogStore) -> None:
+        assert not list(log_store.find(Selection()))
+
+    def test_a_batch_comes_back_byte_for_byte(self, log_store: LogStore) -> None:
+        writer = SampleWriter("Odd.agent:id")
+        names = {"gen_ai": {"tool": {"name": "a\0'b\"%s😀"}, "request": {"model": 1e-7}}}
+        written = [
+            writer.batch(ODD_CONTENTS, run_id=str(uuid.uuid4()), metadata=names),
+            writer.batch([]),
+            writer.batch([random.Random(1).randbytes(6 * 2**20)]),
+        ]
+        for batch in written:
+            log_store.append(batch)
+        _assert_same(_stored(log_store), written)
+
+    def test_a_ref_tells_of_its_checkpoint(self, log_store: LogStore) -> None:
+        batch = SampleWriter().batch()
+        log_store.append(batch)
+        (ref,) = log_store.find(Selection())
+        said = batch.checkpoint
+        assert ref[1:5] == (said.writer, said.batch, said.interval_start, said.interval_end)
+        assert ref.problem is None
+
+    def test_shallow_reads_leave_content_out(self, log_store: LogStore) -> None:
+        batch = SampleWriter().batch([b"{}"] * 400)
+        log_store.append(batch)
+        (ref,) = log_store.find(Selection())
+        _assert_same([log_store.read(ref, Depth.INDEX)], [replace(batch, entries=[])])
+        bare = [Entry(entry.envelope, entry.record, None) for entry in batch.entries]
+        _assert_same([log_store.read(ref, Depth.RECORDS)], [replace(batch, entries=bare)])
+
+    def test_appending_again_stores_nothing_twice(self, log_store: LogStore) -> None:
+        batch = SampleWriter().batch()
+        log_store.append(batch)
+        log_store.append(batch)
+        _assert_same(_stored(log_store), [batch])
+
+    def test_racing_retries_store_a_batch_once(self, log_store: LogStore) -> None:
+        writer = SampleWriter()
+        written = [writer.batch([b"{}"] * 20) for _ in range(5)]
+        race(8, lambda _: list(map(log_store.append, written)))
+        _assert_same(_stored(log_store), written)
+
+    def test_a_stored_batch_is_never_replaced(self, log_store: LogStore) -> None:
+        batch = SampleWriter().batch([b"first"])
+        log_store.append(batch)
+        impostor = replace(batch, entries=[batch.entries[0]._replace(content=b"other")])
+        try:
+            log_store.append(impostor)
+        except StoreError:
+            _assert_same(_stored(log_store), [batch])
+        else:
+            raise AssertionError("another batch of the same name was not refused")
+
+    def test_a_reader_never_sees_part_of_a_batch(self, log_store: LogStore) -> None:
+        writer = SampleWriter()
+        written = [writer.batch([random.Random(n).randbytes(2000)] * 100) for n in range(10)]
+        finished = threading.Event()
+
+        def watch() -> None:
+            seen: set[str] = set()
+            while not finished.is_set():
+                for ref in log_store.find(Selection()):
+                    if ref.name not in seen:
+                        seen.add(ref.name)
+                        _assert_same([log_store.read(ref)], [written[ref.number]])
+
+        with ThreadPoolExecutor(1) as executor:
+            watcher = executor.submit(watch)
+            try:
+                for batch in written:
+                    log_store.append(batch)
+            finally:
+                finished.set()
+            watcher.result()
+
+    def test_racing_writers_all_arrive_past_a_page(self, log_store: LogStore) -> None:
+        def write(_: int) -> list[tuple[str, int]]:
+            writer = SampleWriter()
+            batches = [writer.batch() for _ in range(-(-self.many // 6))]
+            for batch in batches:
+                log_store.append(batch)
+            return [(batch.checkpoint.writer, batch.checkpoint.batch) for batch in batches]
+
+        written = sorted(name for names in race(6, write) for name in names)
+        assert sorted((ref.writer, ref.number) for ref in log_store.find(Selection())) == written
+
+    def test_a_period_finds_only_that_period(self, log_store: LogStore) -> None:
+        writer = SampleWriter()
+        times = [f"2027-01-{day:02}T{hour:02}:00:00.000Z" for day in (1, 2, 9) for hour in (0, 23)]
+        written = [writer.batch(time=time) for time in times]
+        for batch in written:
+            log_store.append(batch)
+        _assert_same(_stored(log_store, Selection(start=times[1], end=times[3])), written[1:4])
+        _assert_same(_stored(log_store, Selection(start=times[4])), written[4:])
+        _assert_same(_stored(log_store, Selection(end=times[0])), written[:1])
+
+    def test_selections_miss_no_batch(self, log_store: LogStore) -> None:
+        run, lost_run = str(uuid.uuid4()), str(uuid.uuid4())
+        writer = SampleWriter("one")
+        plain = SampleWriter("two").batch(case_id="4471")
+        of_run = writer.batch(run_id=run, case_id="a_b")
+        named = writer.batch(run_id="Not%a_uuid")
+        losing = writer.batch([], lost_from=(lost_run, "lost-case"))
+        for batch in (plain, of_run, named, losing):
+            log_store.append(batch)
+        for selection, wanted in (
+            (Selection(agent="two"), plain),
+            (Selection(case="4471"), plain),
+            (Selection(runs=(run,)), of_run),
+            (Selection(runs=("nothing", run[:5])), of_run),
+            (Selection(agent="one", runs=(run[:15],), case="a_b"), of_run),
+            (Selection(runs=("Not%a",)), named),
+            (Selection(runs=(lost_run,)), losing),
+            (Selection(case="lost-case"), losing),
+        ):
+            found = [batch.signed for batch in _stored(log_store, selection)]
+            assert wanted.signed in found, f"{selection} missed a batch"

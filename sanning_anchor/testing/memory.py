@@ -1,0 +1,41 @@
+"""Stores that live in this process."""
+
+import threading
+from collections.abc import Iterable
+
+from sanning_anchor.protocols import StoredObject
+from sanning_anchor.storage.object_backed import ObjectBackedStore
+
+
+class MemoryObjects:
+    """An `ObjectStore` over the dict `data`, which a test may tamper with."""
+
+    def __init__(self) -> None:
+        self.data: dict[str, bytes] = {}
+        self._lock = threading.Lock()
+
+    def __str__(self) -> str:
+        return "memory"
+
+    def put_if_absent(self, key: str, data: bytes) -> bool:
+        with self._lock:
+            absent = key not in self.data
+            self.data.setdefault(key, data)
+            return absent
+
+    def get(self, key: str, version: str | None = None, length: int | None = None) -> bytes | None:
+        data = self.data.get(key)
+        return None if data is None else data[:length]
+
+    def list(self, prefix: str, start: str = "", stop: str = "") -> Iterable[StoredObject]:
+        with self._lock:
+            return [StoredObject(key) for key in self.data if key.startswith(prefix)]
+
+
+class MemoryStore(ObjectBackedStore):
+    """A log store and chain store in memory. `verify` and the other readers take it too."""
+
+    objects: MemoryObjects
+
+    def __init__(self) -> None:
+        super().__init__(MemoryObjects())

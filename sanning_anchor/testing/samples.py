@@ -1,0 +1,80 @@
+"""What the kits share: real batches without an anchorer, and a way to race."""
+
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from nacl.signing import SigningKey
+
+from sanning_anchor.formats.batch import Batch, Entry
+from sanning_anchor.formats.canonical import canonical, sha256
+from sanning_anchor.formats.checkpoint import Mark, Owner
+from sanning_anchor.formats.record import GENESIS
+from sanning_anchor.formats.sealing import WriterIdentity, seal
+from sanning_anchor.formats.times import parse_time
+from sanning_anchor.recorder.outcome import Content, Outcome
+
+T = TypeVar("T")
+
+NOON = "2027-01-02T12:00:00.000Z"
+
+
+class SampleWriter:
+    """Makes the signed batches of one writer, in order."""
+
+    def __init__(self, agent_id: str = "sample") -> None:
+        self._key = SigningKey.generate()
+        self.identity = WriterIdentity(agent_id, "dev", bytes(self._key.verify_key).hex(), "none")
+        self._previous: Mark | None = None
+
+    def _sign(self, message: bytes) -> bytes:
+        return self._key.sign(message).signature
+
+    def batch(
+        self,
+        contents: Sequence[bytes | None] = (b"{}",),
+        *,
+        time: str = NOON,
+        run_id: str | None = None,
+        case_id: str | None = None,
+        metadata: dict[str, Any] | None = None,
+        lost_from: tuple[str, str] | None = None,
+    ) -> Batch:
+        """A record for each content. `lost_from` is the run and case of one record that was lost."""
+        entries = []
+        for seq, data in enumerate(contents):
+            outcome = Outcome("langchain.artifact" if run_id else "event", run_id, case_id)
+            outcome.time = parse_time(time).timestamp()
+            run = {"run": {"run_id": run_id, "root_run_id": run_id, "seq": seq}} if run_id else {}
+            content = Content.of(data or b"")._replace(data=data)
+            encoded = canonical({**run, **(metadata or {})})
+            outcome.build(self.identity.agent_id, content, encoded, GENESIS, run_id)
+            outcome.sign(self.identity, self._sign)
+            entries.append(Entry(outcome.envelope_bytes or b"", outcome.event_bytes or b"", data))
+        batch = seal(
+            self.identity,
+            self._sign,
+            number=self._previous.batch + 1 if self._previous else 0,
+            previous=self._previous,
+            entries=entries,
+            owners=[(run_id, case_id)] if entries else [],
+            period=(time, time),
+            lost={str(uuid.uuid4()): Owner(*lost_from)} if lost_from else {},
+            final=False,
+        )
+        self._previous = batch.checkpoint.mark(sha256(batch.signed.body))
+        return batch
+
+
+def race(racers: int, action: Callable[[int], T]) -> list[T]:
+    """Runs `action(0)`, `action(1)` and so on, all let go at the same moment."""
+    start = threading.Barrier(racers)
+
+    def run(racer: int) -> T:
+        start.wait()
+        return action(racer)
+
+    with ThreadPoolExecutor(racers) as executor:
+        return list(executor.map(run, range(racers)))

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.isolation import isolate
+
+isolate(os.environ)
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+pytest.register_assert_rewrite("sanning_anchor.testing", "tests.support")
