@@ -10,4 +10,4 @@ isolate(os.environ)
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
-pytest.register_assert_rewrite("sanning_anchor.testing", "tests.support")
+pytest.register_assert_rewrite("sanning_anchor.testing")

@@ -42,7 +42,7 @@ class SampleWriter:
         metadata: dict[str, Any] | None = None,
         lost_from: tuple[str, str] | None = None,
     ) -> Batch:
-        """A record for each content. `lost_from` is the run and case of one record that was lost."""
+        """A record for each content. `lost_from` is the run and case of one lost record."""
         entries = []
         for seq, data in enumerate(contents):
             outcome = Outcome("langchain.artifact" if run_id else "event", run_id, case_id)
