@@ -1,0 +1,159 @@
+"""`http(s)://HOST/PATH`, or `rfc3161://HOST/PATH` for https: an RFC 3161 timestamp authority.
+
+A token is the authority's whole answer, as `openssl ts -verify -in` takes it.
+"""
+
+import hashlib
+from datetime import datetime, timedelta
+from urllib.parse import unquote
+
+import urllib3
+from asn1crypto import parser, tsp  # type: ignore[import-untyped]
+from cryptography import x509
+from rfc3161_client import (
+    HashAlgorithm,
+    TimestampRequestBuilder,
+    TimeStampResponse,
+    TimeStampTokenInfo,
+    VerifierBuilder,
+    decode_timestamp_response,
+)
+
+from sanning_anchor import ConfigurationError, UsageError, WitnessError, hookimpl
+from sanning_anchor.redaction import describe
+
+_TIMEOUT_SECONDS = 4
+_MAX_TOKEN_BYTES = 65_536
+_SHA256 = "2.16.840.1.101.3.4.2.1"
+# The tags from TimeStampResp down: ContentInfo, its content, SignedData, its certificates.
+_WAY_TO_CERTIFICATES = b"\x30\xa0\x30\xa0"
+
+
+class TimestampAuthority:
+    """Sends a SHA-256 and a nonce. Whether to trust the answer is for the auditor's roots."""
+
+    kind = "rfc3161"
+
+    def __init__(self, url: str) -> None:
+        address = _address(url)
+        self._url = address._replace(auth=None).url
+        # Some authorities take an access token in the path.
+        self._name = f"the timestamp authority at {address.netloc}"
+        self._headers = {"Content-Type": "application/timestamp-query"}
+        if address.auth:
+            self._headers |= urllib3.make_headers(
+                basic_auth=unquote(address.auth), basic_auth_encoding="utf-8"
+            )
+
+    def __repr__(self) -> str:
+        return f"<{self._name}>"
+
+    def timestamp(self, message: bytes) -> bytes:
+        request = TimestampRequestBuilder(message, HashAlgorithm.SHA256).build()
+        token = self._post(request.as_bytes())
+        try:
+            said = _decode(token).tst_info
+            nonce, imprint = said.nonce, said.message_imprint
+        except Exception as error:
+            raise WitnessError(f"{self._name} gave no timestamp: {describe(error)}") from None
+        if nonce != request.nonce:
+            raise WitnessError(f"{self._name} answered with another request's nonce")
+        digest = hashlib.sha256(message).digest()
+        if (imprint.hash_algorithm.dotted_string, imprint.message) != (_SHA256, digest):
+            raise WitnessError(f"{self._name} timestamped another hash than the one sent")
+        return token
+
+    def _post(self, body: bytes) -> bytes:
+        """On a connection of its own: calls are seconds apart, and nothing crosses a fork."""
+        timeout = urllib3.Timeout(total=_TIMEOUT_SECONDS)
+        try:
+            with (
+                urllib3.PoolManager(retries=False, timeout=timeout, headers=self._headers) as pool,
+                pool.request(
+                    "POST", self._url, body=body, redirect=False, preload_content=False
+                ) as response,
+            ):
+                if response.status != 200:
+                    raise WitnessError(f"{self._name} answered HTTP {response.status}")
+                return response.read(_MAX_TOKEN_BYTES + 1)
+        except urllib3.exceptions.HTTPError as error:
+            raise WitnessError(f"{self._name} did not answer: {describe(error)}") from None
+
+
+def _address(url: str) -> urllib3.util.Url:
+    try:
+        address = urllib3.util.parse_url(url)
+    except ValueError:
+        address = urllib3.util.Url()
+    if not address.host or "@" in address.request_uri + (address.fragment or ""):
+        raise ConfigurationError(
+            "a witness is https://[USER:PASSWORD@]HOST[:PORT]/PATH, with any / ? # or @ in the "
+            "password percent-encoded"
+        )
+    return address._replace(scheme="https") if address.scheme == "rfc3161" else address
+
+
+def _sorted_at(der: bytes, way: bytes) -> bytes:
+    """Puts the set that the tags of `way` lead to in DER order, and changes no other byte."""
+    tag_class, method, tag, _, contents, _ = parser.parse(der, strict=True)
+    children = []
+    while contents:
+        length = parser.peek(contents)
+        child, contents = contents[:length], contents[length:]
+        children.append(_sorted_at(child, way[1:]) if way and child[0] == way[0] else child)
+    return bytes(
+        parser.emit(tag_class, method, tag, b"".join(children if way else sorted(children)))
+    )
+
+
+def _decode(token: bytes) -> TimeStampResponse:
+    if len(token) > _MAX_TOKEN_BYTES:
+        raise WitnessError(f"the answer is over {_MAX_TOKEN_BYTES // 1024} KiB")
+    try:
+        status = tsp.PKIStatusInfo.load(parser.parse(token)[4]).native
+        if status["status"] == "granted":
+            # Authorities send certificates in chain order, which rfc3161-client refuses.
+            return decode_timestamp_response(_sorted_at(token, _WAY_TO_CERTIFICATES))
+    except (ValueError, TypeError, KeyError):
+        raise WitnessError("the answer is not an RFC 3161 response") from None
+    reasons = [status["status"], *sorted(map(str, status["fail_info"] or ()))]
+    raise WitnessError(f"its status is {', '.join(reasons)}")
+
+
+def _certificates(roots: bytes) -> list[x509.Certificate]:
+    try:
+        if b"-----BEGIN" in roots:
+            return x509.load_pem_x509_certificates(roots)
+        return [x509.load_der_x509_certificate(roots)]
+    except (ValueError, x509.InvalidVersion):
+        raise UsageError("the timestamp roots are not certificates in PEM or DER") from None
+
+
+def _latest_time(said: TimeStampTokenInfo) -> datetime:
+    """Most authorities cut the time to a whole second, so all of that second is allowed for."""
+    latest = said.gen_time.replace(microsecond=0) + timedelta(seconds=1)
+    if accuracy := said.accuracy:
+        latest += timedelta(
+            seconds=accuracy.seconds or 0,
+            milliseconds=accuracy.millis or 0,
+            microseconds=accuracy.micros or 0,
+        )
+    return latest
+
+
+@hookimpl
+def open_witness(url: str) -> TimestampAuthority:
+    return TimestampAuthority(url)
+
+
+@hookimpl
+def check_timestamp(token: bytes, message: bytes, roots: bytes) -> datetime:
+    """Certificates are judged as of the token's own time. Revocation is not checked."""
+    verifier = VerifierBuilder(roots=_certificates(roots)).build()
+    try:
+        response = _decode(token)
+        verifier.verify_message(response, message)
+        return _latest_time(response.tst_info)
+    except Exception as error:
+        # Three parsers read this untrusted input, each with exceptions of its own.
+        raise WitnessError(f"the timestamp does not verify: {describe(error)}") from None
