@@ -1,0 +1,23 @@
+"""What the S3 and GCS halves of `doctor` share."""
+
+from collections.abc import Iterable
+
+from sanning_anchor import Protection
+from sanning_anchor.storage.keys import CHAINS
+from sanning_anchor.storage.object_backed import MARKER_KEY
+
+LINKS_KEPT = "links never expire"
+
+
+def protection(name: str, is_on: object, detail: str = "") -> Protection:
+    return Protection(name, "on" if is_on else "off", detail)
+
+
+def links_kept(store_prefix: str, expiring_prefixes: Iterable[str]) -> Protection:
+    """Off if a lifecycle rule reaches beyond `batches/`: an expired link frees its number."""
+    chains, marker = store_prefix + CHAINS, store_prefix + MARKER_KEY
+    for prefix in expiring_prefixes:
+        if chains.startswith(prefix) or prefix.startswith(chains) or marker.startswith(prefix):
+            detail = f"a lifecycle rule covers {prefix or 'the whole bucket'}"
+            return Protection(LINKS_KEPT, "off", f"{detail}; limit it to {store_prefix}batches/")
+    return Protection(LINKS_KEPT, "on")

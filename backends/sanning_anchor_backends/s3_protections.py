@@ -1,0 +1,180 @@
+"""What protects an S3 bucket, for `doctor`. Only reads."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from botocore.exceptions import ClientError
+
+from sanning_anchor import Protection, StoreError
+from sanning_anchor_backends.bucket_protections import LINKS_KEPT, links_kept, protection
+from sanning_anchor_backends.bucket_url import BucketUrl
+from sanning_anchor_backends.s3_client import code, explained
+from sanning_anchor_backends.s3_options import Options
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+Answer = Mapping[str, Any]
+
+# Each setting's call, the permission that it takes, and the error that means "none is set".
+_SETTINGS = {
+    "versioning": ("get_bucket_versioning", "s3:GetBucketVersioning", None),
+    "lock": (
+        "get_object_lock_configuration",
+        "s3:GetBucketObjectLockConfiguration",
+        "ObjectLockConfigurationNotFoundError",
+    ),
+    "encryption": (
+        "get_bucket_encryption",
+        "s3:GetEncryptionConfiguration",
+        "ServerSideEncryptionConfigurationNotFoundError",
+    ),
+    "lifecycle": (
+        "get_bucket_lifecycle_configuration",
+        "s3:GetLifecycleConfiguration",
+        "NoSuchLifecycleConfiguration",
+    ),
+    "policy": ("get_bucket_policy", "s3:GetBucketPolicy", "NoSuchBucketPolicy"),
+    "public": (
+        "get_public_access_block",
+        "s3:GetBucketPublicAccessBlock",
+        "NoSuchPublicAccessBlockConfiguration",
+    ),
+}
+_PUBLIC_BLOCKS = (
+    "BlockPublicAcls",
+    "IgnorePublicAcls",
+    "BlockPublicPolicy",
+    "RestrictPublicBuckets",
+)
+_UNREADABLE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
+
+
+def ask(client: "S3Client", url: BucketUrl, options: Options) -> list[Protection]:
+    @cache
+    def setting(name: str) -> Answer:
+        call, permission, unset = _SETTINGS[name]
+        with explained("ask", permission):
+            try:
+                return dict(getattr(client, call)(Bucket=url.bucket))
+            except ClientError as error:
+                if code(error) != unset:
+                    raise
+                return {}
+
+    def line(name: str, source: str, judge: Callable[[str, Answer], Protection]) -> Protection:
+        try:
+            return judge(name, setting(source))
+        except StoreError as error:
+            return Protection(name, "unknown", str(error))
+
+    days, mode = options.retention_days, options.retention_mode.lower()
+    return [
+        line("versioning", "versioning", _versioning),
+        line("object lock", "lock", _lock),
+        line("default retention", "lock", _default_retention),
+        protection("retention by this URL", days, f"{days} days, {mode}" if days else ""),
+        line("default encryption", "encryption", _encryption),
+        line(LINKS_KEPT, "lifecycle", lambda _, rules: links_kept(url.prefix, _expiring(rules))),
+        line(
+            "deletes denied",
+            "policy",
+            lambda name, policy: _denied(
+                name, policy, url, ("s3:DeleteObject", "s3:DeleteObjectVersion"), {}
+            ),
+        ),
+        line(
+            "overwrites denied",
+            "policy",
+            lambda name, policy: _denied(
+                name, policy, url, ("s3:PutObject",), {"Null": {"s3:if-none-match": "true"}}
+            ),
+        ),
+        line("public access blocked", "public", _public_access),
+    ]
+
+
+def _versioning(name: str, answer: Answer) -> Protection:
+    status = answer.get("Status")
+    return protection(name, status == "Enabled", "suspended" if status == "Suspended" else "")
+
+
+def _lock(name: str, answer: Answer) -> Protection:
+    lock = answer.get("ObjectLockConfiguration", {})
+    return protection(name, lock.get("ObjectLockEnabled") == "Enabled")
+
+
+def _default_retention(name: str, answer: Answer) -> Protection:
+    rule = answer.get("ObjectLockConfiguration", {}).get("Rule", {}).get("DefaultRetention", {})
+    if "Mode" not in rule:
+        return Protection(name, "off")
+    period = f"{rule['Days']} days" if rule.get("Days") else f"{rule.get('Years')} years"
+    return Protection(name, "on", f"{period}, {rule['Mode'].lower()}")
+
+
+def _encryption(name: str, answer: Answer) -> Protection:
+    for rule in answer.get("ServerSideEncryptionConfiguration", {}).get("Rules", []):
+        if default := rule.get("ApplyServerSideEncryptionByDefault"):
+            return Protection(name, "on", " ".join(default.values()))
+    return Protection(name, "off")
+
+
+def _public_access(name: str, answer: Answer) -> Protection:
+    blocks = answer.get("PublicAccessBlockConfiguration", {})
+    unset = ", ".join(block for block in _PUBLIC_BLOCKS if not blocks.get(block))
+    return protection(name, not unset, unset and f"not set on the bucket: {unset}")
+
+
+def _expiring(lifecycle: Answer) -> Iterator[str]:
+    """The prefixes of the rules that remove our objects, or archive them out of reach."""
+    for rule in lifecycle.get("Rules", []):
+        scope = rule.get("Filter", rule)
+        scope = scope.get("And", scope)
+        removes = (
+            rule.get("Expiration", {}).keys() & {"Days", "Date"}
+            or "NoncurrentVersionExpiration" in rule
+            or any(
+                move.get("StorageClass") in _UNREADABLE_CLASSES
+                for move in rule.get("Transitions", [])
+            )
+        )
+        # We set no tags.
+        if removes and rule["Status"] == "Enabled" and not (scope.get("Tag") or scope.get("Tags")):
+            yield scope.get("Prefix", "")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _denied(
+    name: str, answer: Answer, url: BucketUrl, actions: tuple[str, ...], condition: Answer
+) -> Protection:
+    """On only for a plain denial to everyone; any other denial takes IAM itself to judge."""
+    statements = _listed(json.loads(answer.get("Policy", "{}")).get("Statement", []))
+    denials = [each for each in statements if each.get("Effect") == "Deny"]
+    everything = f"{url.bucket}/{url.prefix}*"
+
+    def about(action: str) -> Iterator[Answer]:
+        for denial in denials:
+            patterns = _listed(denial.get("Action", "*"))
+            if any(fnmatchcase(action.lower(), pattern.lower()) for pattern in patterns):
+                yield denial
+
+    def is_plain(denial: Answer) -> bool:
+        resources = [each.rpartition(":::")[2] for each in _listed(denial.get("Resource", []))]
+        return (
+            "Action" in denial
+            and denial.get("Principal") in ("*", {"AWS": "*"}, {"AWS": ["*"]})
+            and denial.get("Condition", {}) in ({}, condition)
+            and any(each.endswith("*") and everything.startswith(each[:-1]) for each in resources)
+        )
+
+    if all(any(map(is_plain, about(action))) for action in actions):
+        return Protection(name, "on", "by the bucket policy")
+    if all(any(about(action)) for action in actions):
+        return Protection(name, "unknown", "the bucket policy denies it in some cases")
+    return Protection(name, "off", "not by the bucket policy; roles' own policies are not visible")

@@ -1,0 +1,22 @@
+# ruff: noqa: F811
+import pytest
+
+from sanning_anchor import open_chain_store, open_log_store
+from sanning_anchor.testing import ChainStoreConformance, LogStoreConformance
+from tests.support.s3 import s3_url  # noqa: F401
+
+
+class TestS3LogStore(LogStoreConformance):
+    @pytest.fixture
+    def log_store(self, s3_url):
+        return open_log_store(s3_url)
+
+
+class TestS3ChainStore(ChainStoreConformance):
+    many = 60
+
+    @pytest.fixture
+    def chain_store(self, s3_url):
+        store = open_chain_store(s3_url)
+        store.objects.page_size = 25
+        return store
