@@ -10,9 +10,18 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from sanning_anchor import ObjectBackedStore, PerProcess, Protection, StoredObject, hookimpl
+from sanning_anchor import (
+    ObjectBackedStore,
+    PerProcess,
+    Protection,
+    StoredObject,
+    StoreError,
+    StoreUnavailableError,
+    hookimpl,
+)
 from sanning_anchor.storage.object_backed import MARKER_KEY
 from sanning_anchor_backends import s3_listing, s3_options, s3_protections
+from sanning_anchor_backends.bucket_protections import protection
 from sanning_anchor_backends.bucket_url import BucketUrl
 from sanning_anchor_backends.s3_client import BROKEN_TRANSFER, code, connect, explained
 
@@ -110,7 +119,18 @@ class S3Bucket:
 
     def protections(self) -> Iterable[Protection]:
         self.get(MARKER_KEY, None, 1)
-        return s3_protections.ask(self._clients.get().reads, self._url, self._options)
+        client = self._clients.get().reads
+        return [self._listable(), *s3_protections.ask(client, self._url, self._options)]
+
+    def _listable(self) -> Protection:
+        name = "versions can be listed"
+        try:
+            next(self.list(MARKER_KEY), None)
+        except StoreUnavailableError as error:
+            return Protection(name, "unknown", str(error))
+        except StoreError as error:
+            return Protection(name, "off", str(error))
+        return protection(name, not s3_listing.is_directory_bucket(self._url.bucket))
 
     def close(self) -> None:
         for client in self._clients.discard() or ():

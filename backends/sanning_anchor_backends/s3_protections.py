@@ -1,14 +1,13 @@
 """What protects an S3 bucket, for `doctor`. Only reads."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
-from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from botocore.exceptions import ClientError
 
 from sanning_anchor import Protection, StoreError
+from sanning_anchor_backends import s3_policy
 from sanning_anchor_backends.bucket_protections import LINKS_KEPT, links_kept, protection
 from sanning_anchor_backends.bucket_url import BucketUrl
 from sanning_anchor_backends.s3_client import code, explained
@@ -79,20 +78,8 @@ def ask(client: "S3Client", url: BucketUrl, options: Options) -> list[Protection
         protection("retention by this URL", days, f"{days} days, {mode}" if days else ""),
         line("default encryption", "encryption", _encryption),
         line(LINKS_KEPT, "lifecycle", lambda _, rules: links_kept(url.prefix, _expiring(rules))),
-        line(
-            "deletes denied",
-            "policy",
-            lambda name, policy: _denied(
-                name, policy, url, ("s3:DeleteObject", "s3:DeleteObjectVersion"), {}
-            ),
-        ),
-        line(
-            "overwrites denied",
-            "policy",
-            lambda name, policy: _denied(
-                name, policy, url, ("s3:PutObject",), {"Null": {"s3:if-none-match": "true"}}
-            ),
-        ),
+        line("deletes denied", "policy", partial(s3_policy.deletes_denied, url)),
+        line("overwrites denied", "policy", partial(s3_policy.overwrites_denied, url)),
         line("public access blocked", "public", _public_access),
     ]
 
@@ -144,37 +131,3 @@ def _expiring(lifecycle: Answer) -> Iterator[str]:
         # We set no tags.
         if removes and rule["Status"] == "Enabled" and not (scope.get("Tag") or scope.get("Tags")):
             yield scope.get("Prefix", "")
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _denied(
-    name: str, answer: Answer, url: BucketUrl, actions: tuple[str, ...], condition: Answer
-) -> Protection:
-    """On only for a plain denial to everyone; any other denial takes IAM itself to judge."""
-    statements = _listed(json.loads(answer.get("Policy", "{}")).get("Statement", []))
-    denials = [each for each in statements if each.get("Effect") == "Deny"]
-    everything = f"{url.bucket}/{url.prefix}*"
-
-    def about(action: str) -> Iterator[Answer]:
-        for denial in denials:
-            patterns = _listed(denial.get("Action", "*"))
-            if any(fnmatchcase(action.lower(), pattern.lower()) for pattern in patterns):
-                yield denial
-
-    def is_plain(denial: Answer) -> bool:
-        resources = [each.rpartition(":::")[2] for each in _listed(denial.get("Resource", []))]
-        return (
-            "Action" in denial
-            and denial.get("Principal") in ("*", {"AWS": "*"}, {"AWS": ["*"]})
-            and denial.get("Condition", {}) in ({}, condition)
-            and any(each.endswith("*") and everything.startswith(each[:-1]) for each in resources)
-        )
-
-    if all(any(map(is_plain, about(action))) for action in actions):
-        return Protection(name, "on", "by the bucket policy")
-    if all(any(about(action)) for action in actions):
-        return Protection(name, "unknown", "the bucket policy denies it in some cases")
-    return Protection(name, "off", "not by the bucket policy; roles' own policies are not visible")
