@@ -11,7 +11,7 @@ def _offer(store: ChainStore, number: int, racer: int) -> bool:
 
 
 class ChainStoreConformance:
-    """Needs a fixture `chain_store`: an empty store for each test."""
+    """Needs a fixture `chain_store`: an empty store for each test, ready to be read."""
 
     many = 1050
     """More than one page of a listing."""
@@ -60,8 +60,9 @@ class ChainStoreConformance:
 
     def test_a_chain_longer_than_a_page(self, chain_store: ChainStore) -> None:
         links = [Link("a/long", number, b"%d" % number) for number in range(self.many)]
-        for link in links:
+        next_chain = Link("a/short", 0, b"on the last page")
+        for link in (*links, next_chain):
             assert chain_store.create(link)
-        assert sorted(chain_store.links("a/")) == links
+        assert sorted(chain_store.links("a/")) == [*links, next_chain]
         for known in (0, 1, 10, self.many - 1, self.many):
             assert chain_store.head("a/long", known) == links[-1]

@@ -2,13 +2,18 @@
 
 import random
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from sanning_anchor.errors import StoreError
+import msgspec
+
+from sanning_anchor.errors import StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch, Entry
+from sanning_anchor.formats.statement import Signed
 from sanning_anchor.protocols import Depth, LogStore, Selection
+from sanning_anchor.recorder.trouble import Dependency, until
 from sanning_anchor.testing.samples import SampleWriter, race
 
 ODD_CONTENTS = (
@@ -31,8 +36,24 @@ def _assert_same(read: list[Batch], written: list[Batch]) -> None:
         assert list(got.entries) == list(wanted.entries), "entries came back changed"
 
 
+def _with_content(batch: Batch, content: bytes) -> Batch:
+    """Another batch of the same name."""
+    return replace(batch, entries=[batch.entries[0]._replace(content=content)])
+
+
+def _is_accepted(store: LogStore, batch: Batch) -> bool:
+    """Retries as a writer does, since a race may first end in "try again"."""
+    try:
+        Dependency("log store").call(lambda: store.append(batch), until(time.monotonic() + 3))
+    except StoreUnavailableError as error:
+        raise AssertionError(f"a refusal that no retry cures is a StoreError: {error!r}") from None
+    except StoreError:
+        return False
+    return True
+
+
 class LogStoreConformance:
-    """Needs a fixture `log_store`: an empty store for each test."""
+    """Needs a fixture `log_store`: an empty store for each test, ready to be read."""
 
     many = 1050
     """More than one page of a listing."""
@@ -83,13 +104,16 @@ class LogStoreConformance:
     def test_a_stored_batch_is_never_replaced(self, log_store: LogStore) -> None:
         batch = SampleWriter().batch([b"first"])
         log_store.append(batch)
-        impostor = replace(batch, entries=[batch.entries[0]._replace(content=b"other")])
-        try:
-            log_store.append(impostor)
-        except StoreError:
-            _assert_same(_stored(log_store), [batch])
-        else:
-            raise AssertionError("another batch of the same name was not refused")
+        accepted = _is_accepted(log_store, _with_content(batch, b"other"))
+        assert not accepted, "another batch of the same name was not refused"
+        _assert_same(_stored(log_store), [batch])
+
+    def test_one_of_racing_namesakes_is_accepted(self, log_store: LogStore) -> None:
+        batch = SampleWriter().batch()
+        rivals = [_with_content(batch, b"racer %d" % racer) for racer in range(8)]
+        accepted = race(8, lambda racer: _is_accepted(log_store, rivals[racer]))
+        assert accepted.count(True) == 1, f"{accepted.count(True)} batches took one name"
+        _assert_same(_stored(log_store), [rivals[accepted.index(True)]])
 
     def test_a_reader_never_sees_part_of_a_batch(self, log_store: LogStore) -> None:
         writer = SampleWriter()
@@ -127,12 +151,24 @@ class LogStoreConformance:
     def test_a_period_finds_only_that_period(self, log_store: LogStore) -> None:
         writer = SampleWriter()
         times = [f"2027-01-{day:02}T{hour:02}:00:00.000Z" for day in (1, 2, 9) for hour in (0, 23)]
-        written = [writer.batch(time=time) for time in times]
+        written = [writer.batch(time=moment) for moment in times]
         for batch in written:
             log_store.append(batch)
         _assert_same(_stored(log_store, Selection(start=times[1], end=times[3])), written[1:4])
         _assert_same(_stored(log_store, Selection(start=times[4])), written[4:])
         _assert_same(_stored(log_store, Selection(end=times[0])), written[:1])
+
+    def test_a_period_finds_a_batch_that_reaches_into_it(self, log_store: LogStore) -> None:
+        start, midnight, end = (
+            f"2027-01-{hour}:00:00.000Z" for hour in ("01T23", "02T00", "02T01")
+        )
+        writer = SampleWriter()
+        batch = writer.batch(time=start)
+        longer = msgspec.structs.replace(batch.checkpoint, interval_end=end)
+        batch = replace(batch, signed=Signed.of("checkpoint", longer, writer._sign))
+        log_store.append(batch)
+        for first, last in ((None, start), (midnight, midnight), (end, None)):
+            _assert_same(_stored(log_store, Selection(start=first, end=last)), [batch])
 
     def test_selections_miss_no_batch(self, log_store: LogStore) -> None:
         run, lost_run = str(uuid.uuid4()), str(uuid.uuid4())
