@@ -1,0 +1,14 @@
+"""`postgresql://` URLs: a database as log store and chain store."""
+
+from sanning_anchor import hookimpl
+from sanning_anchor_backends.postgres.store import PostgresStore
+
+
+@hookimpl
+def open_log_store(url: str) -> PostgresStore:
+    return PostgresStore(url)
+
+
+@hookimpl
+def open_chain_store(url: str) -> PostgresStore:
+    return PostgresStore(url)

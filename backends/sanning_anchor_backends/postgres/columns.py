@@ -1,0 +1,83 @@
+"""What each column should hold, given the signed bytes. Writing and checking both ask here."""
+
+from typing import Any
+
+import msgspec
+
+from sanning_anchor import Batch, Entry
+from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
+from sanning_anchor.formats.envelope import EventId
+from sanning_anchor.formats.record import Record
+from sanning_anchor.formats.steps import is_step
+from sanning_anchor.formats.times import Time
+
+BATCH_COLUMNS = ("writer", "batch", "agent_id", "interval_start", "interval_end")
+RECORD_COLUMNS = (
+    *("event_id", "signed_at", "agent_id", "event_type", "case_id"),
+    *("root_run_id", "run_id", "seq", "thread_id", "model", "tool"),
+)
+
+# At four bytes each, this many still fit in an index entry.
+_MAX_CHARACTERS = 512
+
+
+class _Envelope(msgspec.Struct, gc=False):
+    event_id: EventId
+    signed_at: Time
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+_decode_record = msgspec.json.Decoder(Record).decode
+
+
+def as_text(value: object) -> str | None:
+    """Text as a column can hold it. The signed bytes keep the original."""
+    return value[:_MAX_CHARACTERS].replace("\0", "\ufffd") if isinstance(value, str) else None
+
+
+def selected(column: str) -> str:
+    """SQL for a column in the form that the functions below give, whatever was put in it."""
+    if column in ("signed_at", "interval_start", "interval_end"):
+        exact = f"""to_char({column} at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z" AD')"""
+        return f"coalesce(replace({exact}, '000Z AD', 'Z'), {column}::text)"
+    return "event_id::text" if column == "event_id" else column
+
+
+def batch_cells(batch: Batch) -> tuple[Any, ...]:
+    said = batch.checkpoint
+    return said.writer, said.batch, as_text(said.agent_id), said.interval_start, said.interval_end
+
+
+def mentions(batch: Batch) -> set[tuple[str, str | None]]:
+    named = (("run", batch.index.runs), ("case", batch.index.cases))
+    return {(kind, as_text(value)) for kind, values in named for value in values}
+
+
+def record_cells(entry: Entry) -> tuple[Any, ...]:
+    try:
+        envelope, record = _decode_envelope(entry.envelope), _decode_record(entry.record)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        # Kept all the same, for verify to judge.
+        return (None,) * len(RECORD_COLUMNS)
+    run = record.metadata["run"] if is_step(record.event_type, record.metadata) else None
+    if not isinstance(run, dict):
+        run = {}
+    seq = run.get("seq")
+    model = tool = None
+    if "gen_ai" in record.metadata:
+        model = record.text("gen_ai", "request", "model")
+        model = as_text(model or record.text("gen_ai", "response", "model"))
+        tool = as_text(record.text("gen_ai", "tool", "name"))
+    return (
+        envelope.event_id,
+        envelope.signed_at,
+        as_text(record.subject.agent_id),
+        as_text(record.event_type),
+        as_text(record.context.case_id),
+        as_text(run.get("root_run_id")),
+        as_text(run.get("run_id")),
+        seq if type(seq) is int and 0 <= seq <= MAX_SAFE_INTEGER else None,
+        as_text(run.get("thread_id")),
+        model,
+        tool,
+    )

@@ -1,0 +1,102 @@
+"""Connections, and what their errors mean.
+
+Not `psycopg_pool`, which connects on threads of its own: there a caller sees a timeout in place of
+the server's refusal, and an exiting interpreter may not start them.
+"""
+
+import os
+import re
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import psycopg
+
+from sanning_anchor import StoreError, StoreUnavailableError
+from sanning_anchor_backends.postgres.address import Address
+
+T = TypeVar("T")
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+MAX_CONNECTIONS = 8
+_WAIT_SECONDS = 30
+# A peer that vanished is noticed within a minute, where the system would take hours.
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "15",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "30000",
+    "fallback_application_name": "sanning-anchor",
+}
+# Connection, read-only (as in a failover), rollback, resources, locks, shutdown, disk.
+_PASSING_STATES = ("08", "25", "40", "53", "55", "57", "58")
+# A failure to connect comes with no SQLSTATE.
+_REFUSALS = re.compile(
+    "authentication failed|no password supplied|does not exist|no such (database|user)"
+    "|permission denied|pg_hba.conf|not permitted to log in|certificate|does not support SSL"
+    "|invalid .*(value|port)"
+)
+
+
+def _translated(error: psycopg.Error, address: Address) -> StoreError:
+    text = error.diag.message_primary or str(error).partition("\n")[0]
+    if error.sqlstate:
+        passing = error.sqlstate.startswith(_PASSING_STATES)
+    else:
+        passing = isinstance(error, psycopg.OperationalError) and not _REFUSALS.search(str(error))
+    kind = StoreUnavailableError if passing else StoreError
+    return kind(f"{address.shown}: {text.rpartition('failed: ')[2].removeprefix('FATAL:').strip()}")
+
+
+class Pool:
+    """Connects in the caller's thread, as needed. A connection holds no state between calls."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._idle: list[Connection] = []
+        self._turns = threading.Semaphore(MAX_CONNECTIONS)
+        self._pid = os.getpid()
+
+    def run(self, action: Callable[[Connection], T]) -> T:
+        """`action` must be safe to repeat, since a kept connection may turn out to be dead."""
+        if not self._turns.acquire(timeout=_WAIT_SECONDS):
+            raise StoreUnavailableError(f"{self._address.shown}: every connection is busy")
+        try:
+            if kept := self._take():
+                with suppress(psycopg.OperationalError):
+                    return self._use(kept, action)
+            return self._use(self._connect(), action)
+        except psycopg.Error as error:
+            raise _translated(error, self._address) from None
+        finally:
+            self._turns.release()
+
+    def _take(self) -> Connection | None:
+        with suppress(IndexError):
+            return self._idle.pop()
+        return None
+
+    def _connect(self) -> Connection:
+        given: dict[str, Any] = {**_DEFAULTS, **self._address.parameters, "client_encoding": "UTF8"}
+        # Behind pgbouncer the next statement may reach another server process.
+        return psycopg.connect(autocommit=True, prepare_threshold=None, **given)
+
+    def _use(self, connection: Connection, action: Callable[[Connection], T]) -> T:
+        try:
+            result = action(connection)
+        except BaseException:
+            # Also one that still works: after a failover it leads to the old primary.
+            connection.close()
+            raise
+        self._idle.append(connection)
+        return result
+
+    def close(self) -> None:
+        # In a forked child these are the parent's, and closing them would end its sessions.
+        while os.getpid() == self._pid and (connection := self._take()):
+            connection.close()
+
+    def __del__(self) -> None:
+        self.close()
