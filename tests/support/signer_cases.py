@@ -1,0 +1,113 @@
+"""What every signer that is not a local key must do, beyond the conformance kit."""
+
+import multiprocessing
+import threading
+import traceback
+from contextlib import contextmanager
+
+import pytest
+
+from sanning_anchor import ConfigurationError, open_signer
+from sanning_anchor.formats.ed25519 import is_signed
+from sanning_anchor.testing import MemoryStore, SignerConformance
+from sanning_anchor.testing.samples import race
+from tests.support.trail import anchorer_on
+
+
+def refusal(url, secret=None):
+    """The one line on why an anchorer does not start. Its traceback must not show `secret`."""
+    with pytest.raises(ConfigurationError) as caught:
+        anchorer_on(MemoryStore(), signer=url)
+    assert "\n" not in str(caught.value)
+    assert not secret or secret not in "".join(traceback.format_exception(caught.value))
+    return str(caught.value)
+
+
+def signs(signer, message=b"message"):
+    return is_signed(signer.public_key(), message, signer.sign(message))
+
+
+def gap_then_recovery(url, trouble):
+    """Records before, inside and after the context `trouble`, and returns the gap's error."""
+    with anchorer_on(MemoryStore(), signer=url, timeout=2) as anchorer:
+        assert anchorer.anchor(b"before").status == "delivered"
+        with trouble:
+            lost = anchorer.anchor(b"during")
+        assert anchorer.anchor(b"after").status == "delivered"
+    assert anchorer.gaps == [lost]
+    return lost.error
+
+
+def in_forks(count, action):
+    """Whether `action` gave True in each forked child, while the parent ran it too."""
+
+    def child():
+        assert action()
+
+    children = [multiprocessing.get_context("fork").Process(target=child) for _ in range(count)]
+    for each in children:
+        each.start()
+    in_parent = action()
+    for each in children:
+        each.join(30)
+        each.kill()
+    return in_parent and [each.exitcode for each in children] == [0] * count
+
+
+class RemoteSignerCases(SignerConformance):
+    """Needs a fixture `url`."""
+
+    @pytest.fixture
+    def signer(self, url):
+        return open_signer(url)
+
+    def test_forked_children_sign_beside_their_parent(self, signer):
+        assert signs(signer)
+        assert in_forks(2, lambda: all(signs(signer, b"%d" % n) for n in range(10)))
+        assert signs(signer)
+
+
+class KeyServiceCases(RemoteSignerCases):
+    """Needs a stand-in as the fixture `kms`, and its `throttled` refusal."""
+
+    def test_a_disabled_key_fails_at_start(self, kms, url):
+        for key in kms.keys.values():
+            key.enabled = False
+        assert "disabled" in refusal(url).lower()
+        assert len(kms.requests) == 1
+
+    def test_throttling_leaves_no_gap(self, kms, url):
+        kms.faults = [self.throttled] * 2
+        with anchorer_on(MemoryStore(), signer=url) as anchorer:
+            kms.faults = [self.throttled] * 6
+            assert anchorer.anchor(b"step").status == "delivered"
+        assert (kms.faults, anchorer.gaps) == ([], [])
+
+    def test_an_outage_is_a_gap_and_recording_resumes(self, kms, url):
+        assert "did not answer" in gap_then_recovery(url, _setting(kms, "down", True))
+
+    def test_a_key_disabled_later_is_a_gap_until_enabled(self, kms, url):
+        (key,) = kms.keys.values()
+        assert "disabled" in gap_then_recovery(url, _setting(key, "enabled", False)).lower()
+
+    def test_a_bad_signature_is_never_delivered(self, kms, url):
+        assert "does not verify" in gap_then_recovery(url, _setting(kms, "signs_wrongly", True))
+
+    def test_64_connections_are_used_at_once_and_kept(self, kms, signer):
+        signer.public_key()
+        kms.together = threading.Barrier(64)
+        for _ in range(2):
+            assert all(race(64, lambda _: signs(signer)))
+        assert len(kms.ports()) == 64
+
+    def test_a_child_has_a_connection_of_its_own(self, kms, signer):
+        assert signs(signer)
+        assert in_forks(1, lambda: signs(signer))
+        assert len(kms.ports()) == 2
+
+
+@contextmanager
+def _setting(target, name, value):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(target, name, value)
+        yield
