@@ -17,6 +17,8 @@ from .formats.batch import Entry as Entry
 from .formats.ed25519 import raw_public_key as raw_public_key
 from .formats.steps import EVENT_TYPES as EVENT_TYPES
 from .hookspecs import hookimpl as hookimpl
+from .langchain.ambient import recording as recording
+from .langchain.handler import AnchorCallbackHandler as AnchorCallbackHandler
 from .per_process import PerProcess as PerProcess
 from .plugins import installed_plugins as installed_plugins
 from .plugins import open_chain_store as open_chain_store

@@ -1,0 +1,263 @@
+"""What each Python type becomes in a step's content. `docs/values.md` lists the tags."""
+
+import base64
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import io
+import math
+import sys
+import uuid
+from array import array
+from collections import UserList, UserString, deque
+from collections.abc import AsyncIterator, Iterator, Mapping, MappingView, Set
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
+
+import pydantic
+from langchain_core.documents import Document
+from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.outputs import Generation, LLMResult
+from langchain_core.runnables import Runnable
+
+from sanning_anchor.errors import UsageError
+from sanning_anchor.formats.canonical import sha256
+from sanning_anchor.langchain.masking import MASKED, Masking
+from sanning_anchor.langchain.walk import TAG, Conversion, NeedsCare, Walk, class_name
+
+BINARY = (bytes, bytearray, memoryview)
+
+# An ordinary object may reach half the heap, so following one uses up a quarter of the depth.
+_OBJECT_DEPTH = 32
+_REMEMBERED_TYPES = 4096
+
+
+def remember_file(files: dict[bytes, Any], data: bytes) -> dict[str, Any]:
+    """From now on these bytes are written as their hash and length."""
+    if data not in files:
+        files[data] = {TAG: "file", "sha256": sha256(data), "byte_length": len(data)}
+    tag: dict[str, Any] = files[data]
+    return tag
+
+
+def _dict(walk: Walk, value: dict[Any, Any], depth: int) -> Any:
+    return walk.mapping(value, depth)
+
+
+def _list(walk: Walk, value: Any, depth: int) -> Any:
+    return walk.sequence(value, depth)
+
+
+def _float(walk: Walk, value: float, depth: int) -> Any:
+    return value if math.isfinite(value) else {TAG: "float", "value": repr(value)}
+
+
+def _bytes(walk: Walk, value: Any, depth: int) -> Any:
+    data = bytes(value)
+    if walk.files and data in walk.files:
+        return dict(walk.files[data])
+    walk.spend(len(data) * 4 // 3)
+    return {TAG: "bytes", "base64": base64.b64encode(data).decode()}
+
+
+def _fields(value: pydantic.BaseModel) -> dict[str, Any]:
+    """By the object's own type, not its declared one, and without running any of its code."""
+    extra = getattr(value, "__pydantic_extra__", None)
+    return {**value.__dict__, **extra} if extra else value.__dict__
+
+
+def _self_describing(walk: Walk, value: pydantic.BaseModel, depth: int) -> Any:
+    return walk.mapping(_fields(value), depth)
+
+
+def _tool_message(walk: Walk, value: ToolMessage, depth: int) -> Any:
+    artifact = value.artifact
+    if artifact is not None:
+        for item in artifact if isinstance(artifact, list | tuple) else (artifact,):
+            if isinstance(item, BINARY):
+                remember_file(walk.files, bytes(item))
+    return walk.mapping(_fields(value), depth)
+
+
+def _object(walk: Walk, value: object, fields: dict[str, Any], depth: int) -> dict[str, Any]:
+    return {
+        TAG: "object",
+        "class": class_name(type(value)),
+        "fields": walk.mapping(fields, depth + 1),
+    }
+
+
+def _model(walk: Walk, value: Any, depth: int) -> Any:
+    return _object(walk, value, _fields(value), depth)
+
+
+def _named_fields(names: list[str]) -> Conversion:
+    def convert(walk: Walk, value: Any, depth: int) -> Any:
+        fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+        return _object(walk, value, fields, depth)
+
+    return convert
+
+
+def _attributes(walk: Walk, value: Any, depth: int) -> Any:
+    """It may be a client rather than data, so what is private or looks secret stays out."""
+    names = [*getattr(value, "__dict__", ()), *_slots(type(value))]
+    fields = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
+    tagged = _object(walk, value, fields, depth + _OBJECT_DEPTH)
+    tagged["fields"] = Masking(set()).of(tagged["fields"])
+    return tagged
+
+
+def _slots(kind: type) -> list[str]:
+    declared = [vars(base).get("__slots__", ()) for base in kind.__mro__]
+    return [name for names in declared for name in ((names,) if isinstance(names, str) else names)]
+
+
+def _text(name: str, text: Any = str) -> Conversion:
+    return lambda walk, value, depth: {TAG: name, "value": walk.value(text(value), depth + 1)}
+
+
+def _set(walk: Walk, value: Any, depth: int) -> Any:
+    return {TAG: "set", "items": sorted(walk.sequence(value, depth + 1), key=repr)}
+
+
+def _enum(walk: Walk, value: enum.Enum, depth: int) -> Any:
+    member = walk.mapping({"name": value.name, "value": value.value}, depth)
+    return {TAG: "enum", "class": class_name(type(value)), **member}
+
+
+def _numpy(walk: Walk, value: Any, depth: int) -> Any:
+    walk.spend(2 * value.size)
+    # Python's own types would drop the digits of these.
+    plain = value.astype(str) if value.dtype.kind in "mM" or value.dtype.char in "gG" else value
+    described = {"dtype": str(value.dtype), "shape": value.shape, "values": plain.tolist()}
+    return {TAG: "ndarray", **walk.mapping(described, depth)}
+
+
+def _exception(walk: Walk, value: BaseException, depth: int) -> Any:
+    return {
+        TAG: "exception",
+        "class": class_name(type(value)),
+        "text": walk.value(str(value), depth),
+    }
+
+
+def _class(walk: Walk, value: type, depth: int) -> Any:
+    return {TAG: "class", "name": class_name(value)}
+
+
+def _type_only(walk: Walk, value: object, depth: int) -> Any:
+    return {TAG: "opaque", "class": class_name(type(value))}
+
+
+def _callable(walk: Walk, value: object, depth: int) -> Any:
+    """Not its `repr`, which for a bound method or a partial shows whatever it holds."""
+    name = getattr(value, "__qualname__", None)
+    return {**_type_only(walk, value, depth), "name": walk.value(name, depth + 1)}
+
+
+def _repr(walk: Walk, value: object, depth: int) -> Any:
+    return {**_type_only(walk, value, depth), "repr": walk.value(repr(value), depth + 1)}
+
+
+def _as(exact: Any) -> Conversion:
+    return lambda walk, value, depth: walk.value(exact(value), depth)
+
+
+_BY_BASE: tuple[tuple[Any, Conversion], ...] = (
+    (type, _class),
+    ((pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret), lambda *_: dict(MASKED)),
+    # A model's fields hold its credentials; an iterator or file must not be consumed.
+    ((Runnable, Iterator, AsyncIterator, io.IOBase), _type_only),
+    (pydantic.BaseModel, _model),
+    (enum.Enum, _enum),
+    (BINARY, _bytes),
+    (str, _as(str.__str__)),
+    (int, _as(int.__int__)),
+    (float, _as(float.__float__)),
+    (UserString, _as(str)),
+    (Mapping, lambda walk, value, depth: walk.mapping(dict(value), depth)),
+    ((list, tuple, deque, array, UserList, MappingView), _list),
+    (Set, _set),
+    (datetime.datetime, _text("datetime", lambda value: value.isoformat())),
+    (datetime.date, _text("date", datetime.date.isoformat)),
+    (datetime.time, _text("time", datetime.time.isoformat)),
+    (datetime.timedelta, _text("timedelta")),
+    (decimal.Decimal, _text("decimal")),
+    (fractions.Fraction, _text("fraction")),
+    (complex, _text("complex")),
+    (uuid.UUID, _text("uuid")),
+    (PurePath, _text("path")),
+    (BaseException, _exception),
+    (SimpleNamespace, lambda walk, value, depth: _object(walk, value, {**vars(value)}, depth)),
+)
+
+
+def _declared_fields(kind: Any) -> list[str] | None:
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    if hasattr(kind, "__attrs_attrs__"):
+        return [field.name for field in kind.__attrs_attrs__]
+    if kind.__module__.startswith("langgraph.") and _slots(kind):
+        return _slots(kind)
+    if issubclass(kind, tuple):
+        return getattr(kind, "_fields", None)
+    if hasattr(kind, "__fields_set__") and not issubclass(kind, pydantic.BaseModel):
+        return list(kind.__fields__)
+    return getattr(kind, "__struct_fields__", None)
+
+
+def _defines(kind: type, method: str) -> bool:
+    return any(method in vars(base) for base in kind.__mro__[:-1])
+
+
+def _choose(kind: type) -> Conversion:
+    numpy = sys.modules.get("numpy")
+    if numpy and issubclass(kind, (numpy.ndarray, numpy.generic)) and kind is not numpy.float64:
+        return _numpy
+    if not issubclass(kind, (type, Runnable, enum.Enum)) and (names := _declared_fields(kind)):
+        return _named_fields(names)
+    for base, conversion in _BY_BASE:
+        if issubclass(kind, base):
+            return conversion
+    if _defines(kind, "__call__"):
+        return _callable
+    return _repr if _defines(kind, "__repr__") else _attributes
+
+
+def _guarded(kind: type) -> Conversion:
+    """Whatever a stranger's class does when it is looked at, its step is recorded."""
+    try:
+        conversion = _choose(kind)
+    except Exception:
+        return _type_only
+
+    def convert(walk: Walk, value: Any, depth: int) -> Any:
+        try:
+            return conversion(walk, value, depth)
+        except (NeedsCare, UsageError):
+            raise
+        except Exception:
+            return _type_only(walk, value, depth)
+
+    return convert
+
+
+class _Conversions(dict[type, Conversion]):
+    def __missing__(self, kind: type) -> Conversion:
+        conversion: Conversion
+        if issubclass(kind, ToolMessage):
+            conversion = _tool_message
+        elif issubclass(kind, (BaseMessage, Generation, LLMResult, Document)):
+            conversion = _self_describing
+        else:
+            conversion = _guarded(kind)
+        if len(self) < _REMEMBERED_TYPES:
+            self[kind] = conversion
+        return conversion
+
+
+CONVERSIONS = _Conversions({dict: _dict, list: _list, tuple: _list, float: _float, bytes: _bytes})

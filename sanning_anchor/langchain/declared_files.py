@@ -1,0 +1,156 @@
+"""Finds the files that a tool's result says it has. Nothing is picked out of prose."""
+
+import ast
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import orjson
+from langchain_core.messages import ToolMessage
+
+from sanning_anchor.langchain.conversions import BINARY
+
+_MAX_PATH = 4096
+_MAX_DESCRIPTION = 2**20
+_REPR_START = re.compile(r"[\[(]?(\{'|[A-Za-z_][\w.]*\(\w+=)|\w+=")
+_BETWEEN_FIELDS = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<!,) (?=\w+=)""")
+
+
+class DeclaredFile(NamedTuple):
+    path: str | None = None
+    data: bytes | None = None
+    name: str | None = None
+    content_type: str | None = None
+    only_if_it_exists: bool = False
+    """True of a bare string, which is a path only if a regular file is there."""
+
+
+def files_in(result: object, tool_call_id: str | None) -> Iterator[DeclaredFile]:
+    if isinstance(result, ToolMessage):
+        yield from _in_message(result.artifact, result.content)
+    elif isinstance(result, list | tuple):
+        for item in result:
+            if isinstance(item, ToolMessage) or _is_command(item):
+                yield from files_in(item, tool_call_id)
+            elif not isinstance(item, str):
+                yield from _object(item, needs_name=True)
+    elif _is_command(result):
+        yield from _in_update(getattr(result, "update", None), tool_call_id, depth=4)
+    else:
+        yield from _whole(result)
+
+
+def _is_command(value: object) -> bool:
+    return any(kind.__name__ == "Command" for kind in type(value).__mro__)
+
+
+def _in_update(value: object, tool_call_id: str | None, depth: int) -> Iterator[DeclaredFile]:
+    """An update may carry the whole conversation; only this call's messages count."""
+    if isinstance(value, ToolMessage):
+        value = {"role": "tool", **vars(value)}
+    if isinstance(value, Mapping) and "tool" in (value.get("role"), value.get("type")):
+        if tool_call_id in (None, value.get("tool_call_id")):
+            yield from _in_message(value.get("artifact"), value.get("content"))
+    elif depth:
+        members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        for item in value if isinstance(value, list | tuple) else members.values():
+            yield from _in_update(item, tool_call_id, depth - 1)
+
+
+def _in_message(artifact: object, content: object) -> Iterator[DeclaredFile]:
+    if artifact is not None:
+        for item in artifact if isinstance(artifact, list | tuple) else (artifact,):
+            yield from _one(item, needs_name=False)
+    if isinstance(content, str):
+        yield from _whole(content)
+
+
+def _whole(result: object) -> Iterator[DeclaredFile]:
+    """Under an agent a result arrives as text: JSON where it could be, else its `repr`."""
+    yield from _one(result, needs_name=True)
+    if not isinstance(result, str):
+        return
+    if result.startswith(("b'", 'b"', "bytearray(b")):
+        yield from _bytes_in_repr(result)
+    elif len(result) <= _MAX_DESCRIPTION and "path" in result and "name" in result:
+        try:
+            parsed = orjson.loads(result)
+        except ValueError:
+            parsed = _fields_in_repr(result)
+        for item in parsed if isinstance(parsed, list) else (parsed,):
+            yield from _object(item, needs_name=True)
+
+
+def _literal(node: ast.expr) -> object:
+    if isinstance(node, ast.Call) and len(node.args) == 1:
+        node = node.args[0]
+    return node.value if isinstance(node, ast.Constant) else None
+
+
+def _expression(text: str) -> ast.expr | None:
+    """Parsed, never run."""
+    try:
+        return ast.parse(text, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _bytes_in_repr(text: str) -> Iterator[DeclaredFile]:
+    node = _expression(text)
+    data = _literal(node) if node else None
+    if isinstance(data, bytes) and (text == repr(data) or text == repr(bytearray(data))):
+        yield DeclaredFile(data=data)
+
+
+def _fields_in_repr(text: str) -> object:
+    if "\n" in text or not _REPR_START.match(text):
+        return None
+    # A pydantic model prints as its fields with spaces between them.
+    return _fields(_expression(text) or _expression(f"_({_BETWEEN_FIELDS.sub(_comma, text)})"))
+
+
+def _comma(match: re.Match[str]) -> str:
+    return ", " if match[0] == " " else match[0]
+
+
+def _fields(node: ast.expr | None) -> object:
+    if isinstance(node, ast.List | ast.Tuple):
+        return [_fields(item) for item in node.elts]
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        return {_literal(key): _literal(value) for key, value in pairs if key}
+    if isinstance(node, ast.Call):
+        return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    return None
+
+
+def _one(item: object, needs_name: bool) -> Iterator[DeclaredFile]:
+    if isinstance(item, str):
+        if 0 < len(item) <= _MAX_PATH and "\n" not in item and "\0" not in item:
+            yield DeclaredFile(path=item, only_if_it_exists=True)
+    elif isinstance(item, BINARY):
+        yield DeclaredFile(data=bytes(item))
+    elif isinstance(item, os.PathLike):
+        yield DeclaredFile(path=os.fsdecode(item))
+    else:
+        yield from _object(item, needs_name)
+
+
+def _object(item: object, needs_name: bool) -> Iterator[DeclaredFile]:
+    def member(key: str) -> Any:
+        try:
+            return item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
+        except Exception:
+            return None
+
+    path = member("path")
+    if not isinstance(path, str | bytes | os.PathLike):
+        return
+    name, content_type = member("name"), member("content_type") or member("contentType")
+    if os.fspath(path) and (isinstance(name, str) or not needs_name):
+        yield DeclaredFile(
+            path=os.fsdecode(path),
+            name=name if isinstance(name, str) else None,
+            content_type=content_type if isinstance(content_type, str) else None,
+        )

@@ -1,0 +1,172 @@
+"""Takes credentials out of configuration. Inputs and outputs never come through here."""
+
+import re
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+from sanning_anchor.langchain.walk import TAG
+from sanning_anchor.redaction import MASK
+
+MASKED = {TAG: "masked"}
+
+_WORDS = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
+_SECRET_NAME = re.compile(
+    r"\b(secrets?|pass(word|wd|phrase)?|pwd|credentials?|authorization|bearer|cookies?|jwt"
+    r"|(api|access|private|secret|auth) ?(keys?|token)|connection string)\b"
+    r"|\b(auth|authentication|sig|signature|pin|pat)$"
+)
+_TOKEN_NAME = re.compile(r"(key|token)$")
+_HARMLESS_TOKEN_NAME = re.compile(
+    r"\b((cache|idempotency|partition|routing|sort|primary|foreign|public|input|output|memory"
+    r"|messages|text|content|id) key|(eos|bos|pad|unk|sep|cls|mask|stop|start|end|page) token)$"
+)
+_SECRET_VALUES_NAME = re.compile(r"\b(headers?|(default|extra) query|query params|env)$")
+_ENDPOINT_NAME = re.compile(
+    r"^ur[li]$|\b((base|api|server|endpoint) ur[li]|api base|endpoint|proxy)$"
+)
+_KEY_SHAPE = re.compile(
+    r"\b(?:(?:sk|pk|rk|gsk|xai|pplx|hf|ghp|xox[a-z]|sanning)[-_][\w-]{16,}"
+    r"|AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|Bearer [\w.~+/=-]{8,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
+)
+_URL = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+.-]*://)(?:(?P<user>[^/?#]*|[^/?#:]*:(?!\d+[/?#]).*)@)?"
+    r"(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<rest>.*)",
+    re.IGNORECASE | re.DOTALL,
+)
+_PATH_TOKEN = re.compile(r"(?<=/)(?=[^/]*[0-9A-Z])[^/]{16,}|(?<=/)(?:sk|key|token|secret)[-_][^/]+")
+_PARAMETER = re.compile(r"(?<=[?&;#])(?:([^=&;#]*)=)?([^&;#]+)")
+_SHORTEST_SECRET = 6
+
+
+class _Role(Enum):
+    PLAIN = auto()
+    SECRET = auto()
+    SECRET_UNLESS_NUMBER = auto()
+    SECRET_VALUES = auto()
+    ENDPOINT = auto()
+
+
+@lru_cache(maxsize=4096)
+def _role(name: object) -> _Role:
+    if not isinstance(name, str):
+        return _Role.PLAIN
+    words = " ".join(_WORDS.findall(name)).lower()
+    if _SECRET_VALUES_NAME.search(words):
+        return _Role.SECRET_VALUES
+    # A repr shows whatever the object holds, in no form that could be trusted to parse.
+    if name == "repr" or _SECRET_NAME.search(words):
+        return _Role.SECRET
+    if _TOKEN_NAME.search(words) and not _HARMLESS_TOKEN_NAME.search(words):
+        return _Role.SECRET_UNLESS_NUMBER
+    return _Role.ENDPOINT if _ENDPOINT_NAME.search(words) else _Role.PLAIN
+
+
+def is_secret_name(name: str) -> bool:
+    return _role(name) in (_Role.SECRET, _Role.SECRET_UNLESS_NUMBER)
+
+
+def _is_schema(value: dict[str, Any]) -> bool:
+    """A tool's parameter may be called `token`; it describes a value and holds none."""
+    members = value["properties"]
+    return type(members) is dict and all(type(each) in (dict, bool) for each in members.values())
+
+
+class Masking:
+    """Works in place on a walked value, and notes in `secrets` what it took out."""
+
+    __slots__ = ("_secrets",)
+
+    def __init__(self, secrets: set[str]) -> None:
+        self._secrets = secrets
+
+    def of(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is dict:
+            return self._dict(value)
+        if kind is list:
+            if len(value) == 2 and type(value[0]) is str and is_secret_name(value[0]):
+                return [value[0], self._member(_role(value[0]), value[1])]
+            return [self.of(item) for item in value]
+        if kind is str and len(value) > 11:
+            if "://" in value:
+                return self._url(value, strict=False)
+            if _KEY_SHAPE.fullmatch(value):
+                return self._hide(value)
+        return value
+
+    def _dict(self, value: dict[str, Any]) -> dict[str, Any]:
+        if "properties" in value and _is_schema(value):
+            return value
+        if value.get(TAG) == "dict":
+            value["items"] = [
+                [key, self._member(_role(key) if type(key) is str else _Role.PLAIN, item)]
+                for key, item in value["items"]
+            ]
+            return value
+        for name, item in value.items():
+            role = _role(name)
+            value[name] = self.of(item) if role is _Role.PLAIN else self._member(role, item)
+        return value
+
+    def _member(self, role: _Role, item: Any) -> Any:
+        kind = type(item)
+        if role is _Role.ENDPOINT and kind is str:
+            return self._url(item, strict=True)
+        if role in (_Role.PLAIN, _Role.ENDPOINT) or item is None or kind is bool:
+            return self.of(item)
+        if role is _Role.SECRET_UNLESS_NUMBER and kind in (int, float):
+            return item
+        if kind is dict and item.get("lc") == 1 and item.get("type") == "secret":
+            return item
+        if role is _Role.SECRET_VALUES and kind is dict and TAG not in item:
+            return {name: self._hide(each) for name, each in item.items()}
+        return self._hide(item)
+
+    def _hide(self, value: Any) -> dict[str, str]:
+        if type(value) is str:
+            self.note(value)
+        elif type(value) in (dict, list):
+            for item in value.values() if type(value) is dict else value:
+                self._hide(item)
+        return dict(MASKED)
+
+    def note(self, secret: str) -> str:
+        """Remembers a secret, and the credential in one such as `Bearer abc`."""
+        for each in (secret, secret.rpartition(" ")[2], secret.partition(":")[2]):
+            if _SHORTEST_SECRET <= len(each) <= 4096:
+                self._secrets.add(each)
+        return MASK
+
+    def _url(self, text: str, strict: bool) -> str:
+        """In an endpoint, any query value or odd-looking part of the path may be a token."""
+
+        def parameter(match: re.Match[str]) -> str:
+            name = match[1]
+            if name == "api-version" or not (strict or is_secret_name(name or "")):
+                return match[0]
+            return f"{name}={self.note(match[2])}" if name else self.note(match[2])
+
+        url = _URL.fullmatch(text.strip())
+        if url is None:
+            return text
+        user = f"{self.note(url['user'])}@" if url["user"] else ""
+        path = (
+            _PATH_TOKEN.sub(lambda part: self.note(part[0]), url["path"]) if strict else url["path"]
+        )
+        return f"{url['scheme']}{user}{url['host']}{path}{_PARAMETER.sub(parameter, url['rest'])}"
+
+    def note_keys_in(self, text: str) -> None:
+        for key in _KEY_SHAPE.findall(text):
+            self.note(key)
+
+    def scrub(self, value: Any) -> Any:
+        """A walked value without any of the secrets noted so far, for errors that quote them."""
+        if type(value) is str:
+            for secret in sorted(self._secrets.copy(), key=len, reverse=True):
+                value = value.replace(secret, MASK)
+        elif type(value) is list:
+            return [self.scrub(item) for item in value]
+        elif type(value) is dict:
+            return {name: self.scrub(item) for name, item in value.items()}
+        return value

@@ -1,0 +1,69 @@
+"""Which service a model's endpoint belongs to, by OpenTelemetry's names."""
+
+import os
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any
+from urllib.parse import urlsplit
+
+_PROVIDER_BY_HOST = {
+    "api.openai.com": "openai",
+    "*.api.openai.com": "openai",
+    "*.openai.azure.com": "azure.ai.openai",
+    "api.anthropic.com": "anthropic",
+    "openrouter.ai": "openrouter",
+    "bedrock-runtime.*.amazonaws.com": "aws.bedrock",
+    "*aiplatform.googleapis.com": "gcp.vertex_ai",
+    "generativelanguage.googleapis.com": "gcp.gemini",
+    "api.mistral.ai": "mistral_ai",
+    "api.groq.com": "groq",
+    "api.deepseek.com": "deepseek",
+    "api.x.ai": "x_ai",
+    "api.perplexity.ai": "perplexity",
+    "api.cohere.com": "cohere",
+    "api.cohere.ai": "cohere",
+}
+
+# Where clients keep their endpoint. The generic OpenAI one is last, as subclasses add their own.
+_ENDPOINT_ARGUMENTS = (
+    *("azure_endpoint", "anthropic_api_url", "groq_api_base", "xai_api_base", "api_base"),
+    *("endpoint_url", "api_endpoint", "endpoint", "base_url", "openai_api_base"),
+)
+
+# For a client that shows no endpoint, by its package: the variable that it reads, and its default.
+_DEFAULTS = {
+    "openai": ("OPENAI_BASE_URL", "api.openai.com"),
+    "anthropic": ("ANTHROPIC_BASE_URL", "api.anthropic.com"),
+    "groq": ("GROQ_BASE_URL", "api.groq.com"),
+    "mistralai": ("MISTRAL_BASE_URL", "api.mistral.ai"),
+    "cohere": ("CO_API_URL", "api.cohere.com"),
+}
+
+
+@lru_cache(maxsize=256)
+def _provider_at(endpoint: str) -> str | None:
+    try:
+        host = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}").hostname or ""
+    except ValueError:
+        return None
+    matches = (
+        name
+        for pattern, name in _PROVIDER_BY_HOST.items()
+        if fnmatchcase(host.rstrip("."), pattern)
+    )
+    return next(matches, None)
+
+
+def provider_of(serialized: Mapping[str, Any], parameters: Mapping[str, Any]) -> str | None:
+    """None where the endpoint is unknown, or cannot be seen."""
+    arguments = serialized.get("kwargs")
+    for source in (arguments or {}, parameters):
+        for name in _ENDPOINT_ARGUMENTS:
+            if endpoint := source.get(name):
+                return _provider_at(endpoint.strip()) if isinstance(endpoint, str) else None
+    path = serialized.get("id")
+    if arguments is None or not isinstance(path, list) or len(path) < 2:
+        return None
+    variable, default = _DEFAULTS.get(str(path[-2]), ("", ""))
+    return _provider_at(os.environ.get(variable) or default) if default else None

@@ -1,0 +1,65 @@
+"""Freezes what a callback was given into the bytes of a step's content."""
+
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from sanning_anchor.langchain.conversions import CONVERSIONS
+from sanning_anchor.langchain.masking import Masking, is_secret_name
+from sanning_anchor.langchain.walk import CarefulWalk, NeedsCare, Walk, class_name
+
+_CONFIGURATION = frozenset(("serialized", "metadata", "invocation_params", "options"))
+_TRANSPORT = ("response_metadata", "generation_info")
+
+
+class Snapshots:
+    """One for each run, as a file or a secret seen in one step must stay out of the later ones."""
+
+    __slots__ = ("_masking", "files")
+
+    def __init__(self) -> None:
+        self.files: dict[bytes, Any] = {}
+        self._masking = Masking(set())
+
+    def take(self, given: dict[str, Any]) -> bytes:
+        """Strict JSON in UTF-8, whatever is given. Raises only past the limits on size."""
+        try:
+            return self._encode(Walk(CONVERSIONS, self.files), given)
+        except (NeedsCare, orjson.JSONEncodeError):
+            return self._encode(CarefulWalk(CONVERSIONS, self.files), given)
+
+    def _encode(self, walk: Walk, given: dict[str, Any]) -> bytes:
+        frozen = walk.mapping(given, 0)
+        for name in _CONFIGURATION.intersection(frozen):
+            frozen[name] = self._masking.of(frozen[name])
+        if "error" in frozen:
+            if "response" in frozen:
+                self._mask_transport(frozen["response"])
+            frozen["error"] = self._masking.scrub(frozen["error"])
+        return orjson.dumps(frozen, option=orjson.OPT_STRICT_INTEGER)
+
+    def _mask_transport(self, value: Any) -> None:
+        """A failed call's response has HTTP headers and a body beside any partial output."""
+        if type(value) is list:
+            for item in value:
+                self._mask_transport(item)
+        elif type(value) is dict:
+            for name, item in value.items():
+                if name in _TRANSPORT:
+                    value[name] = self._masking.of(self._masking.scrub(item))
+                else:
+                    self._mask_transport(item)
+
+    def describe_error(self, error: BaseException, from_model: bool) -> dict[str, Any]:
+        described: dict[str, Any] = {"type": type(error).__name__, "class": class_name(type(error))}
+        with suppress(Exception):
+            described["message"] = str(error)
+        if from_model:
+            # A provider may quote the key that it refused.
+            self._masking.note_keys_in(described.get("message", ""))
+            with suppress(Exception):
+                for name, value in error.request.headers.items():  # type: ignore[attr-defined]
+                    if is_secret_name(name):
+                        self._masking.note(value)
+        return described

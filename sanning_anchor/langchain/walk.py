@@ -1,0 +1,150 @@
+"""Copies a value into plain JSON. `conversions` says what becomes of each type."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sanning_anchor.errors import UsageError
+from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
+from sanning_anchor.formats.record import MAX_CONTENT_BYTES, check_content_length
+
+TAG = "$py"
+MAX_DEPTH = 128
+MAX_CONTAINERS = 4_000_000
+
+_SURROGATE = re.compile("([\ud800-\udfff])")
+_DECIMAL_BITS = 10_000
+
+Conversion = Callable[["Walk", Any, int], Any]
+
+
+class NeedsCare(Exception):
+    """The quick walk met something that only the careful one can write."""
+
+
+class Walk:
+    """The quick walk. It leaves odd keys, integers and strings for the encoder to trip over."""
+
+    __slots__ = ("containers", "conversions", "files", "size")
+
+    def __init__(self, conversions: dict[type, Conversion], files: dict[bytes, Any]) -> None:
+        self.conversions = conversions
+        self.files = files
+        """The tag of each file that a tool of this run returned as bytes."""
+        self.size = 0
+        self.containers = 0
+
+    def value(self, value: Any, depth: int) -> Any:
+        return self.sequence((value,), depth - 1)[0]
+
+    def spend(self, size: int) -> None:
+        """Counts as it goes, so that what is too large is refused before it is built."""
+        self.size += size
+        check_content_length(self.size)
+        if self.containers > MAX_CONTAINERS:
+            raise UsageError(f"the content is over the limit of {MAX_CONTAINERS:,} lists and dicts")
+
+    def mapping(self, value: dict[Any, Any], depth: int) -> Any:
+        if depth > MAX_DEPTH or TAG in value:
+            raise NeedsCare
+        copy = value.copy()
+        size = self.size + 4 * len(copy)
+        for key, item in copy.items():
+            kind = type(item)
+            if kind is str:
+                size += len(item)
+            elif item is None or kind is int or kind is bool:
+                continue
+            elif (kind is dict or kind is list) and not item:
+                copy[key] = kind()
+            else:
+                self.size = size
+                copy[key] = self.conversions[kind](self, item, depth + 1)
+                size = self.size
+        self.size = size
+        self.containers += 1
+        if size > MAX_CONTENT_BYTES or self.containers > MAX_CONTAINERS:
+            self.spend(0)
+        return copy
+
+    def sequence(self, value: Iterable[Any], depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise NeedsCare
+        copy = list(value)
+        size = 2 * len(copy)
+        for index, item in enumerate(copy):
+            kind = type(item)
+            if kind is str:
+                size += len(item)
+            elif not (item is None or kind is int or kind is bool):
+                copy[index] = self.conversions[kind](self, item, depth + 1)
+        self.containers += 1
+        self.spend(size)
+        return copy
+
+
+class CarefulWalk(Walk):
+    """Also finds cycles, and tags what JSON would change or refuse."""
+
+    __slots__ = ("_ancestors",)
+
+    def __init__(self, conversions: dict[type, Conversion], files: dict[bytes, Any]) -> None:
+        super().__init__(conversions, files)
+        self._ancestors: set[int] = set()
+
+    def value(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if value is None or kind is bool:
+            return value
+        if kind is str:
+            self.size += len(value)
+            return value if _is_unicode(value) else _string_with_surrogates(value)
+        if kind is int:
+            return value if abs(value) <= MAX_SAFE_INTEGER else _large_integer(value)
+        if id(value) in self._ancestors:
+            return {TAG: "cycle", "class": class_name(kind)}
+        if depth > MAX_DEPTH:
+            return {TAG: "too_deep", "class": class_name(kind)}
+        self._ancestors.add(id(value))
+        try:
+            return self.conversions[kind](self, value, depth)
+        finally:
+            self._ancestors.remove(id(value))
+
+    def mapping(self, value: dict[Any, Any], depth: int) -> Any:
+        copy = value.copy()
+        self.containers += 1
+        self.spend(4 * len(copy))
+        if TAG not in copy and all(type(key) is str and _is_unicode(key) for key in copy):
+            return {key: self.value(item, depth + 1) for key, item in copy.items()}
+        items = [[self.value(key, depth + 3), self.value(copy[key], depth + 3)] for key in copy]
+        return {TAG: "dict", "items": items}
+
+    def sequence(self, value: Iterable[Any], depth: int) -> Any:
+        copy = list(value)
+        self.containers += 1
+        self.spend(2 * len(copy))
+        return [self.value(item, depth + 1) for item in copy]
+
+
+def class_name(kind: type) -> str:
+    return readable(f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
+
+
+def readable(text: str) -> str:
+    """`text` with any lone surrogate, which UTF-8 cannot hold, spelled out."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _is_unicode(text: str) -> bool:
+    return text.isascii() or _SURROGATE.search(text) is None
+
+
+def _string_with_surrogates(text: str) -> dict[str, Any]:
+    pieces = enumerate(_SURROGATE.split(text))
+    return {TAG: "str", "parts": [ord(piece) if at % 2 else piece for at, piece in pieces if piece]}
+
+
+def _large_integer(value: int) -> dict[str, Any]:
+    # Python refuses to write very long integers in decimal.
+    return {TAG: "int", "value": str(value) if value.bit_length() < _DECIMAL_BITS else hex(value)}
