@@ -16,7 +16,7 @@ from sanning_anchor import StoreError, StoreUnavailableError, redact
 _TIMEOUT = (5, 20)
 _CONNECTIONS = 64
 
-READ = {"timeout": _TIMEOUT, "retry": DEFAULT_RETRY.with_delay(0.1, 2, 2).with_timeout(10)}
+READ = {"timeout": _TIMEOUT, "retry": DEFAULT_RETRY.with_delay(0.1, 2, 2).with_timeout(5)}
 WRITE = {"timeout": _TIMEOUT, "retry": None}
 """Tries once: the anchorer decides whether to try again or to spool."""
 

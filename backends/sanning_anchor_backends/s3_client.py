@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 BROKEN_TRANSFER = (exceptions.HTTPClientError, exceptions.IncompleteReadError, HTTPError)
 
-_READ_ATTEMPTS = 5
+_READ_ATTEMPTS = 7
 _SMALL_BODY_BYTES = 2**18
 _CONFIG = Config(
     connect_timeout=5,
