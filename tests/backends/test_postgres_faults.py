@@ -81,17 +81,27 @@ def test_a_lost_reply_to_the_migration_does_no_harm(postgres_url, proxy):
     assert contents(postgres_url) == [b"hello"]
 
 
-def test_a_write_or_read_is_one_round_trip_and_outlives_its_connection(postgres_url, proxy):
-    writer = SampleWriter()
+def test_an_append_is_one_round_trip(postgres_url, proxy):
     with closing(open_log_store(on_port(postgres_url, proxy.port))) as store:
-        store.append(writer.batch())
-        (ref,) = store.find(Selection())
+        store.prepare()
         before = proxy.requests
-        store.append(writer.batch())
+        store.append(SampleWriter().batch([b"{}"] * 3))
+        assert proxy.requests - before == 1
+
+
+def test_a_read_outlives_its_connection_quietly(postgres_url, proxy, caplog):
+    with closing(open_log_store(on_port(postgres_url, proxy.port))) as store:
+        store.append(SampleWriter().batch())
+        (ref,) = store.find(Selection())
         read = store.read(ref)
-        assert proxy.requests - before == 2
+        sql(postgres_url, f"select pg_terminate_backend(pid, 5000) from ({SESSIONS}) as ours")
+        assert store.read(ref) == read
         proxy.cut_all()
         assert store.read(ref) == read
+        proxy.lose_reply(b".batches")
+        assert store.read(ref) == read
+    assert not proxy.faults
+    assert not caplog.text
 
 
 def test_too_many_connections_pass(lazy_server):

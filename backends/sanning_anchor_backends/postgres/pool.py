@@ -17,7 +17,8 @@ from sanning_anchor import StoreError, StoreUnavailableError
 from sanning_anchor_backends.postgres.address import Address
 
 T = TypeVar("T")
-Connection = psycopg.Connection[tuple[Any, ...]]
+Row = tuple[Any, ...]
+Connection = psycopg.Connection[Row]
 
 MAX_CONNECTIONS = 8
 _WAIT_SECONDS = 30

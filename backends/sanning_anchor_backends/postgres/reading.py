@@ -1,35 +1,45 @@
-"""Reads a batch in one statement, and compares its columns with its signed bytes."""
+"""Reads a batch, and compares its columns with its signed bytes."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from sanning_anchor import Batch, DamagedError, Depth, Entry
+from sanning_anchor import Batch, BatchRef, DamagedError, Depth, Entry
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.storage.segment import unpack_contents
 from sanning_anchor_backends.postgres import columns
 from sanning_anchor_backends.postgres.columns import BATCH_COLUMNS, RECORD_COLUMNS, selected
-
-_OF_BATCH = "where writer = %(writer)s and batch = %(batch)s"
-_RECORD_ROW = ("position", "envelope", "record", *RECORD_COLUMNS)
+from sanning_anchor_backends.postgres.pool import Connection, Row
 
 
 @cache
-def query(schema: str, depth: Depth) -> str:
-    """One row: the batch, its mentions, and an array for each column of its records."""
-    arrays = ", ".join(f"array_agg({selected(column)})" for column in _RECORD_ROW)
-    records = f"""
-        select {arrays} from (select * from "{schema}".records {_OF_BATCH} order by position) as r
-    """
-    return f"""
+def _queries(schema: str, depth: Depth) -> tuple[str, str]:
+    of_batch = "where writer = %(writer)s and batch = %(number)s"
+    batch = f"""
         select {", ".join(map(selected, BATCH_COLUMNS))}, checkpoint, signature, batch_index,
-            {"contents" if depth == Depth.CONTENTS else "null"}, mentioned.*, recorded.*
-        from "{schema}".batches,
-            (select array_agg(kind), array_agg(value) from "{schema}".mentions {_OF_BATCH})
-                as mentioned,
-            ({records if depth >= Depth.RECORDS else "select"}) as recorded
-        {_OF_BATCH}
+            {"contents" if depth == Depth.CONTENTS else "null"}, kinds, names
+        from "{schema}".batches, (
+            select array_agg(kind) as kinds, array_agg(value) as names
+            from "{schema}".mentions {of_batch}
+        ) as mentioned
+        {of_batch}
     """
+    records = f"""
+        select position, envelope, record, {", ".join(map(selected, RECORD_COLUMNS))}
+        from "{schema}".records {of_batch} order by position
+    """
+    return batch, records
+
+
+def fetch(
+    connection: Connection, schema: str, ref: BatchRef, depth: Depth
+) -> tuple[list[Row], list[Row]]:
+    """The batch's rows in `batches` and in `records`."""
+    batch_query, records_query = _queries(schema, depth)
+    run = partial(connection.execute, params=ref._asdict(), binary=True)
+    # Not pipelined: psycopg then logs a warning of its own beside each error.
+    batches = run(batch_query).fetchall()
+    return batches, run(records_query).fetchall() if depth >= Depth.RECORDS else []
 
 
 def _disagreements(
@@ -52,7 +62,7 @@ def _mention_problems(held: set[tuple[str, str | None]], batch: Batch) -> Iterat
 
 
 def _entries(
-    rows: list[tuple[Any, ...]], packed: bytes | None, count: int, problems: list[str]
+    rows: list[Row], packed: bytes | None, count: int, problems: list[str]
 ) -> Iterator[Entry]:
     contents = {} if packed is None else dict(enumerate(unpack_contents(packed, count)))
     positions = [row[0] for row in rows]
@@ -69,11 +79,11 @@ def _entries(
         yield entry
 
 
-def batch_from(rows: list[tuple[Any, ...]], depth: Depth) -> Batch:
+def batch_from(rows: list[Row], records: list[Row], depth: Depth) -> Batch:
     if len(rows) != 1:
         raise DamagedError(f"it has {len(rows)} rows in the table batches")
     cells, rest = rows[0][: len(BATCH_COLUMNS)], rows[0][len(BATCH_COLUMNS) :]
-    body, signature, index, packed, kinds, values, *arrays = rest
+    body, signature, index, packed, kinds, values = rest
     entries: list[Entry] = []
     problems: list[str] = []
     batch = Batch(Signed(body or b"", signature or b""), index or b"", entries, problems)
@@ -81,7 +91,6 @@ def batch_from(rows: list[tuple[Any, ...]], depth: Depth) -> Batch:
     problems += _disagreements("its row of batches", BATCH_COLUMNS, cells, signed)
     problems += _mention_problems(set(zip(kinds or (), values or (), strict=True)), batch)
     if depth >= Depth.RECORDS:
-        records = list(zip(*(array or () for array in arrays), strict=True))
         packed = (packed or b"") if depth == Depth.CONTENTS else None
         entries += _entries(records, packed, batch.checkpoint.leaf_count, problems)
     return batch

@@ -1,8 +1,8 @@
 """The log store and chain store in a database."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
@@ -22,10 +22,10 @@ from sanning_anchor.storage.segment import pack_contents
 from sanning_anchor_backends.postgres import columns, reading, schema
 from sanning_anchor_backends.postgres.address import parse_address
 from sanning_anchor_backends.postgres.finding import Search, starts_with
-from sanning_anchor_backends.postgres.pool import Pool
+from sanning_anchor_backends.postgres.pool import Connection, Pool, Row
 from sanning_anchor_backends.postgres.protections import protections
 
-Row = tuple[Any, ...]
+T = TypeVar("T")
 
 _PAGE_ROWS = 1000
 
@@ -57,18 +57,19 @@ class PostgresStore:
         if pool := self._pool.discard():
             pool.close()
 
-    def _require_store(self) -> None:
-        if self._writes:
-            # The server was down when this writer started.
-            self.prepare()
-        elif not self._pool.get().run(partial(schema.version, address=self._address)):
-            raise UsageError(f"there is no store at {self}")
-        self._exists = True
+    def _run(self, action: Callable[[Connection], T]) -> T:
+        pool = self._pool.get()
+        if not self._exists:
+            if self._writes:
+                # The server was down when this writer started.
+                self.prepare()
+            elif not pool.run(partial(schema.version, address=self._address)):
+                raise UsageError(f"there is no store at {self}")
+            self._exists = True
+        return pool.run(action)
 
     def _rows(self, query: str, parameters: Sequence[Any] | Mapping[str, Any]) -> list[Row]:
-        if not self._exists:
-            self._require_store()
-        return self._pool.get().run(
+        return self._run(
             lambda connection: connection.execute(query, parameters, binary=True).fetchall()
         )
 
@@ -125,9 +126,8 @@ class PostgresStore:
             yield self._ref(writer, number)._replace(problem=problem)
 
     def read(self, ref: BatchRef, depth: Depth = Depth.CONTENTS) -> Batch:
-        key = {"writer": ref.writer, "batch": ref.number}
-        rows = self._rows(reading.query(self._address.schema, depth), key)
-        return reading.batch_from(rows, depth)
+        fetch = partial(reading.fetch, schema=self._address.schema, ref=ref, depth=depth)
+        return reading.batch_from(*self._run(fetch), depth)
 
     def create(self, link: Link) -> bool:
         return self._write("create_link(%s, %s, %b)", link.chain, link.number, link.data)
