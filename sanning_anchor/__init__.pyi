@@ -1,6 +1,14 @@
 from ._builtin import FsLogStore as FsLogStore
 from ._builtin import LocalEd25519Signer as LocalEd25519Signer
 from ._version import __version__ as __version__
+from .audit.filters import Filters as Filters
+from .audit.findings import Finding as Finding
+from .audit.heads import heads as heads
+from .audit.trust import TrustedKey as TrustedKey
+from .audit.trust import read_key_file as read_key_file
+from .audit.verification import Verification as Verification
+from .audit.verifying import check as check
+from .audit.verifying import verify as verify
 from .errors import AnchorError as AnchorError
 from .errors import ConfigurationError as ConfigurationError
 from .errors import DamagedError as DamagedError

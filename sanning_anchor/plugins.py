@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar, cast
 
@@ -138,9 +139,13 @@ def open_witness(target: Location | Witness) -> Witness:
     return cast(Witness, _open("open_witness", target, "timestamp"))
 
 
+_installed_once = cache(_installed)
+
+
 def check_timestamp(kind: str, token: bytes, message: bytes, roots: bytes) -> datetime:
-    result = _call(kind, "check_timestamp", _installed(), token=token, message=message, roots=roots)
-    return cast(datetime, result)
+    """Called for each token of a store, so the entry points are not listed anew each time."""
+    arguments = {"token": token, "message": message, "roots": roots}
+    return cast(datetime, _call(kind, "check_timestamp", _installed_once(), **arguments))
 
 
 def roles(location: Location) -> tuple[str, ...]:

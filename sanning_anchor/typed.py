@@ -60,3 +60,17 @@ def _parse_moment(text: str) -> date:
         return date.fromisoformat(text)
     except ValueError:
         return datetime.fromisoformat(re.sub(r"\s*UTC$", "Z", text))
+
+
+def read_bytes(path: str | os.PathLike[str], what: str) -> bytes:
+    try:
+        return local_path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {what} {path}: {error.strerror}") from None
+
+
+def read_text(path: str | os.PathLike[str], what: str) -> str:
+    try:
+        return read_bytes(path, what).decode("utf-8-sig")
+    except UnicodeError:
+        raise UsageError(f"{what} {path} is not UTF-8 text") from None

@@ -1,0 +1,50 @@
+"""Which runs the user means."""
+
+from dataclasses import dataclass, replace
+from datetime import date
+
+from sanning_anchor.errors import UsageError
+from sanning_anchor.protocols import Selection
+from sanning_anchor.typed import moment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filters:
+    """All must hold. A date as `end` includes that day, and a time with no offset is UTC."""
+
+    run: str | None = None
+    """A root run id, or a prefix of only one."""
+    case: str | None = None
+    agent: str | None = None
+    start: str | date | None = None
+    end: str | date | None = None
+    thread: str | None = None
+    model: str | None = None
+    tool: str | None = None
+
+    def cleaned(self) -> "Filters":
+        """An empty one is an error: an unset shell variable must not select everything."""
+        texts = {
+            name: value.strip() for name, value in vars(self).items() if isinstance(value, str)
+        }
+        for name, value in texts.items():
+            if not value or not value.isprintable():
+                raise UsageError(f"the {name} to select by is empty, or not printable text")
+        if "run" in texts and not texts["run"].lower().strip("0123456789abcdef-"):
+            texts["run"] = texts["run"].lower()
+        return replace(self, **texts)
+
+    def selection(self) -> Selection:
+        start = None if self.start is None else moment(self.start)
+        end = None if self.end is None else moment(self.end, end_of_day=True)
+        if start and end and end < start:
+            raise UsageError(f"the period ends ({end}) before it starts ({start})")
+        return Selection(self.agent, (self.run,) if self.run else (), self.case, start, end)
+
+    @property
+    def picks_runs(self) -> bool:
+        """Whether it picks runs out, rather than a stretch of whole writers."""
+        return any((self.run, self.case, self.thread, self.model, self.tool))
+
+
+EVERYTHING = Filters()

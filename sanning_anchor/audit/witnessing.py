@@ -1,0 +1,133 @@
+"""By when runs provably existed: a timestamp on one checkpoint covers all that lead up to it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from sanning_anchor.audit.chain_links import check_link
+from sanning_anchor.audit.findings import Findings
+from sanning_anchor.audit.inspection import Sealed
+from sanning_anchor.audit.trust import Trust
+from sanning_anchor.errors import DamagedError, WitnessError
+from sanning_anchor.formats.canonical import canonical_struct, parse_as, sha256
+from sanning_anchor.formats.checkpoint import Checkpoint
+from sanning_anchor.formats.links import Head, Timestamp, heads_chain
+from sanning_anchor.formats.statement import Signed
+from sanning_anchor.formats.times import format_time
+from sanning_anchor.plugins import check_timestamp
+from sanning_anchor.protocols import BatchRef, ChainStore, Depth, LogStore, Selection
+from sanning_anchor.storage.prefetch import prefetch
+
+Stamps = list[tuple[str, Timestamp]]
+"""Each timestamp, by the hash of the checkpoint that it covers."""
+
+
+def timestamps_of(heads: Iterable[Head]) -> Stamps:
+    return [(head.checkpoint.hash, head.witness) for head in heads if head.witness]
+
+
+def bridge(
+    logs: LogStore, chains: Iterable[ChainStore], checkpoints: Iterable[Checkpoint]
+) -> tuple[list[Signed], Stamps]:
+    """The first timestamp after each of these checkpoints, and the checkpoints that lead to it."""
+    by_writer = defaultdict(list)
+    for checkpoint in checkpoints:
+        by_writer[checkpoint.agent_id, checkpoint.writer].append(checkpoint)
+    between: set[tuple[str, int]] = set()
+    reached: dict[str, Head] = {}
+    stores = list(chains)
+    for (agent_id, writer), own in by_writer.items():
+        witnessed = sorted(
+            _witnessed(stores, agent_id, writer), key=lambda head: head.checkpoint.batch
+        )
+        for checkpoint in own:
+            later = (head for head in witnessed if head.checkpoint.batch >= checkpoint.batch)
+            if head := next(later, None):
+                reached[head.checkpoint.hash] = head
+                between.update(
+                    (writer, n) for n in range(checkpoint.batch, head.checkpoint.batch + 1)
+                )
+    if not between:
+        return [], []
+    since = min(each.interval_start for own in by_writer.values() for each in own)
+    refs = (
+        ref
+        for ref in logs.find(Selection(start=since[:10] + "T00:00:00.000Z"))
+        if ref[1:3] in between
+    )
+
+    def read(ref: BatchRef) -> Signed | None:
+        try:
+            return logs.read(ref, Depth.INDEX).signed
+        except DamagedError:
+            return None
+
+    return list(filter(None, prefetch(read, refs))), timestamps_of(reached.values())
+
+
+def _witnessed(stores: list[ChainStore], agent_id: str, writer: str) -> Iterator[Head]:
+    """A damaged head only costs its timestamp here; a whole `verify` reports it."""
+    for store in stores:
+        for link in store.links(heads_chain(agent_id, writer)):
+            head = check_link(link, Trust(()), Findings())
+            if isinstance(head, Head) and head.witness:
+                yield head
+
+
+class Witnessing:
+    def __init__(self, roots: bytes, trust: Trust, findings: Findings) -> None:
+        self._roots = roots
+        self._trust = trust
+        self._findings = findings
+        self.checkpoints: dict[str, Checkpoint] = {}
+        self._runs: dict[str, set[str]] = defaultdict(set)
+
+    def add(self, sealed: Sealed) -> None:
+        if sealed.checkpoint and sealed.mark:
+            self.checkpoints[sealed.mark.hash] = sealed.checkpoint
+            for run_id in sealed.runs:
+                self._runs[run_id].add(sealed.mark.hash)
+
+    def add_between(self, between: list[Signed]) -> None:
+        """No signature is needed: each is held by the hash in the next, the last by a token."""
+        for signed in between:
+            try:
+                self.checkpoints[sha256(signed.body)] = parse_as(signed.body, Checkpoint, "it")
+            except DamagedError:
+                continue
+
+    def finish(self, stamps: Stamps) -> dict[str, str | None]:
+        """The time by which each run existed, or None where no timestamp covers all of it."""
+        existed: dict[str, str] = {}
+        for time, covered in sorted(self._check(stamps)):
+            at: str | None = covered
+            while at in self.checkpoints and at is not None and at not in existed:
+                existed[at] = time
+                previous = self.checkpoints[at].previous
+                at = previous.hash if previous else None
+        times: dict[str, str | None] = {}
+        for run_id, hashes in sorted(self._runs.items()):
+            times[run_id] = (
+                max(existed[each] for each in hashes) if hashes <= existed.keys() else None
+            )
+            retired = self._trust.retired_at(self.checkpoints[min(hashes)].public_key)
+            if retired and (times[run_id] or "~") > retired:
+                message = (
+                    f"its key was retired at {retired}, and no timestamp shows it existed by then"
+                )
+                self._findings.add("not_witnessed", message, run_id)
+        return times
+
+    def _check(self, stamps: Stamps) -> Iterator[tuple[str, str]]:
+        for covered, timestamp in stamps:
+            if checkpoint := self.checkpoints.get(covered):
+                try:
+                    body = canonical_struct(checkpoint)
+                    yield (
+                        format_time(
+                            check_timestamp(timestamp.kind, timestamp.token, body, self._roots)
+                        ),
+                        covered,
+                    )
+                except WitnessError as error:
+                    name = f"batch {checkpoint.batch} of writer {checkpoint.writer}"
+                    self._findings.add("bad_timestamp", f"the timestamp on {name}: {error}")
