@@ -184,6 +184,12 @@ def closing_if_opened(opened: T, target: object) -> Iterator[T]:
             call_optional(opened, "close")
 
 
+@contextmanager
+def chain_store_at(target: Location | ChainStore | None) -> Iterator[ChainStore | None]:
+    with closing_if_opened(None if target is None else open_chain_store(target), target) as store:
+        yield store
+
+
 def installed_plugins() -> list[Plugin]:
     """Every entry point. Each is loaded on its own, so a broken one hides no other."""
     installed = _installed()

@@ -1,4 +1,4 @@
-"""Keeps secrets in URLs out of messages and records."""
+"""Makes text fit to show: no secret from a URL, and no control character."""
 
 import re
 
@@ -31,3 +31,10 @@ def describe(error: BaseException) -> str:
     if not isinstance(error, AnchorError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return redact(text)
+
+
+def printable(text: str) -> str:
+    """Recorded text on one line, with nothing that a terminal or a reader's eye would obey."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -231,4 +231,4 @@ class Inspector:
         tally.signers.add(signer)
         result.event_ids.append(envelope.event_id)
         if record.event.content_hash in self.hashes:
-            result.matches.append(parsed._replace(entry=entry._replace(content=None)))
+            result.matches.append(parsed.without_content())

@@ -31,6 +31,13 @@ class Parsed(NamedTuple):
         record = parse_record(entry.record)
         return cls(entry, *parse_envelope(entry.envelope), record, linkage_of(record))
 
+    def without_content(self) -> "Parsed":
+        return self._replace(entry=self.entry._replace(content=None))
+
+    @property
+    def seq(self) -> int:
+        return self.linkage.seq if self.linkage else 0
+
     @property
     def run_id(self) -> str | None:
         return self.linkage.root_run_id if self.linkage else None

@@ -35,8 +35,14 @@ class Found:
         units = {*self.context, *self.loose.values(), *of_runs}
         return sorted(units, key=_writing_order)
 
+    @property
+    def records(self) -> int:
+        return len(self.loose) + sum(run.records for run in self.runs.values())
+
     def wants(self, parsed: Parsed) -> bool:
-        return parsed.run_id in self.runs or parsed.envelope.event_id in self.loose
+        if parsed.run_id is None:
+            return parsed.envelope.event_id in self.loose
+        return parsed.run_id in self.runs
 
 
 def _writing_order(unit: Unit) -> tuple[object, ...]:

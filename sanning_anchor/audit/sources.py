@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sanning_anchor.audit.pack_files import open_pack_files
 from sanning_anchor.audit.pack_source import PackSource
 from sanning_anchor.audit.part import Part, Unit
+from sanning_anchor.audit.spreading import Spread
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.protocols import BatchRef, Depth, LogStore, Selection, StoredObject
@@ -55,6 +56,10 @@ class Opened:
     source: StoreSource | PackSource
     store: OpenStore | None
     """None for a pack."""
+
+    def spread(self, wanted: Spread) -> Spread:
+        """A pack is already in this process's memory, so it is read here."""
+        return wanted if self.store else Spread(1, None, wanted.progress)
 
 
 @contextmanager

@@ -5,8 +5,6 @@ from typing import Any
 
 from sanning_anchor.audit.findings import Finding, Verdict, worst
 
-EXIT_CODES: dict[Verdict, int] = {"verified": 0, "failed": 1, "incomplete": 3}
-
 MEANINGS: dict[Verdict, str] = {
     "verified": "Intact, complete, and signed by the keys given.",
     "incomplete": "Intact as far as can be told, but not everything could be shown.",

@@ -25,7 +25,7 @@ from sanning_anchor.storage.reading import Progress, StoreLike
 from sanning_anchor.typed import local_path, read_bytes
 
 
-def _unopenable(error: DamagedError) -> Verification:
+def unopenable(error: DamagedError) -> Verification:
     return Verification([Finding("damaged", f"the pack is refused: {error}")])
 
 
@@ -46,19 +46,15 @@ def verify(
     `keys` are the public keys to trust. `expect` is what `heads` gave, or a file of it.
     """
     trust, filters = Trust(keys), filters.cleaned()
-    selection, spread = filters.selection(), Spread(jobs, executor, progress)
+    selection = filters.selection()
     roots = None if witness_root is None else read_bytes(witness_root, "the witness's root")
     with ExitStack() as stack:
         try:
             opened = stack.enter_context(open_trail(trail))
         except DamagedError as error:
-            return _unopenable(error)
-        chains = None
-        if chain_store is not None:
-            chains = plugins.open_chain_store(chain_store)
-            stack.enter_context(plugins.closing_if_opened(chains, chain_store))
-        if opened.store is None:
-            spread = Spread(1, None, progress)
+            return unopenable(error)
+        chains = stack.enter_context(plugins.chain_store_at(chain_store))
+        spread = opened.spread(Spread(jobs, executor, progress))
         audit = stack.enter_context(closing(Audit(opened, trust, selection, spread, chains, roots)))
         if opened.store and not filters.picks_runs:
             return audit.whole_store(expect)
@@ -158,14 +154,14 @@ def check(
     verification = Verification([], trusted_keys=trust.keys)
     try:
         with open_trail(trail) as opened:
-            spread = Spread(jobs if opened.store else 1, None, progress)
+            spread = opened.spread(Spread(jobs, None, progress))
             found = search_hashes(opened.source, filters, hashes, spread)
             if found.runs or found.loose or found.problems:
                 with closing(Audit(opened, trust, filters.selection(), spread)) as audit:
                     verification = audit.chosen_runs(found, needs_checkpoints=False, hashes=hashes)
                     matches = audit.matches
     except DamagedError as error:
-        verification = _unopenable(error)
+        verification = unopenable(error)
     steps: dict[str, list[Commitment]] = {digest: [] for digest in hashes}
     for parsed in sorted(matches, key=lambda each: each.envelope.signed_at):
         steps[parsed.record.event.content_hash].append(_commitment(parsed, verification))

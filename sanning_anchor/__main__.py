@@ -1,0 +1,3 @@
+from sanning_anchor.cli import main
+
+main()

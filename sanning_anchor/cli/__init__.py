@@ -1,0 +1,63 @@
+"""The command line. Each command is a thin layer over a public function, loaded when it runs."""
+
+import io
+import os
+import re
+import sys
+from typing import NoReturn
+
+import click
+
+from sanning_anchor._version import __version__
+from sanning_anchor.cli import auditing, demo, moving, setup
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.redaction import describe, printable, redact
+
+_KEY = re.compile(r"\s*(0x)?[0-9a-f]{64}\s*", re.IGNORECASE)
+
+
+@click.group(
+    commands=[demo.demo, *setup.COMMANDS, *auditing.COMMANDS, *moving.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__)
+def commands() -> None:
+    """Signed records of what an agent did, checked offline.
+
+    STORE is a folder, or a URL such as s3://bucket/prefix, gs://bucket or postgresql://host/db.
+    """
+
+
+def _one_key_each(arguments: list[str]) -> list[str]:
+    """`--key A B` as `--key A --key B`."""
+    spread: list[str] = []
+    for argument in arguments:
+        if spread[-2:-1] == ["--key"] and _KEY.fullmatch(argument) and not os.path.exists(argument):
+            spread.append("--key")
+        spread.append(argument)
+    return spread
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo(f"error: {printable(message)}", err=True)
+    sys.exit(code)
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(
+            commands.main(_one_key_each(sys.argv[1:]), "sanning-anchor", standalone_mode=False)
+        )
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.ClickException as error:
+        _fail(redact(error.format_message()), 2)
+    except click.Abort:
+        _fail("interrupted", 130)
+    except DamagedError as error:
+        _fail(describe(error), 1)
+    except Exception as error:
+        _fail(describe(error), 2)

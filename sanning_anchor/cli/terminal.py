@@ -1,0 +1,66 @@
+"""Printing. All text passes through `printable`, so nothing recorded can drive the terminal."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+from sanning_anchor.redaction import printable
+
+COLOURS = {"verified": "green", "incomplete": "yellow", "failed": "red"}
+
+_PROGRESS_AFTER_SECONDS = 0.5
+
+
+def say(text: str = "", colour: str | None = None, bold: bool = False) -> None:
+    line = printable(text)
+    click.echo(click.style(line, fg=colour, bold=bold) if colour or bold else line)
+
+
+def warn(text: str) -> None:
+    click.secho(printable(text), fg="yellow", err=True)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    cells = [list(map(printable, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    say(lines[0], bold=True)
+    click.echo("\n".join(lines[1:]))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """Appears only on a terminal, and only once the work has proved long."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    started = time.monotonic()
+    with ExitStack() as stack:
+        bars: list[Any] = []
+
+        def update(done: int, total: int) -> None:
+            if not bars and time.monotonic() - started > _PROGRESS_AFTER_SECONDS:
+                from rich.console import Console
+                from rich.progress import Progress
+
+                bars.append(
+                    stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+                )
+                bars[0].add_task(label)
+            for bar in bars:
+                bar.update(bar.task_ids[0], completed=done, total=total)
+
+        yield update

@@ -1,0 +1,107 @@
+"""`doctor`: whether a URL works and what protects it. It writes nothing."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sanning_anchor import plugins
+from sanning_anchor.errors import ConfigurationError, UsageError
+from sanning_anchor.formats.statement import message_for
+from sanning_anchor.protocols import Protection, Selection
+from sanning_anchor.recorder.key import Key
+from sanning_anchor.redaction import describe, redact
+from sanning_anchor.storage.reading import open_existing
+from sanning_anchor.typed import local_path
+
+_SAMPLES = 5
+_KEY_SUFFIXES = (".key", ".pem")
+
+
+@dataclass
+class Diagnosis:
+    url: str
+    """With any secret masked."""
+    role: str = "unknown"
+    error: str | None = None
+    public_key: str | None = None
+    latency_ms: float | None = None
+    holds_batches: bool | None = None
+    protections: list[Protection] = field(default_factory=list)
+
+    @property
+    def works(self) -> bool:
+        return self.error is None
+
+    def as_json(self) -> dict[str, Any]:
+        protections = [protection._asdict() for protection in self.protections]
+        return {**vars(self), "works": self.works, "protections": protections}
+
+
+def _latency_ms(call: Callable[[], object], samples: int) -> float:
+    times = []
+    for _ in range(samples):
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return round(1000 * statistics.median(times), 3)
+
+
+def _examine_signer(url: str, found: Diagnosis) -> None:
+    with plugins.closing_if_opened(plugins.open_signer(url), url) as signer:
+        found.public_key = Key(signer).public_key
+        found.latency_ms = _latency_ms(lambda: signer.sign(message_for("probe", b"")), _SAMPLES)
+        found.protections += plugins.call_optional(signer, "protections") or ()
+
+
+def _examine_store(url: str, found: Diagnosis) -> None:
+    with open_existing(url, may_be_empty=True) as store:
+        found.protections += plugins.call_optional(store.logs, "protections") or ()
+        try:
+            found.holds_batches = any(store.logs.find(Selection()))
+        except UsageError:
+            found.holds_batches = False
+
+
+def _examine_chain_store(url: str, found: Diagnosis) -> None:
+    with plugins.closing_if_opened(plugins.open_chain_store(url), url) as store:
+        found.latency_ms = _latency_ms(lambda: store.head("doctor/none"), 1)
+        found.protections += plugins.call_optional(store, "protections") or ()
+
+
+def _examine_witness(url: str, found: Diagnosis) -> None:
+    with plugins.closing_if_opened(plugins.open_witness(url), url) as witness:
+        found.latency_ms = _latency_ms(lambda: witness.timestamp(os.urandom(16)), 1)
+
+
+_EXAMINERS = {
+    "log store": _examine_store,
+    "chain store": _examine_chain_store,
+    "signer": _examine_signer,
+    "witness": _examine_witness,
+}
+
+
+def _role(url: str) -> str:
+    roles = [role for role in plugins.roles(url) if role in _EXAMINERS]
+    if not roles:
+        raise ConfigurationError("its plugin opens nothing")
+    if "signer" in roles and len(roles) > 1:
+        path = local_path(url)
+        if path.is_file() or path.suffix in _KEY_SUFFIXES:
+            return "signer"
+    return roles[0]
+
+
+def doctor(url: plugins.Location) -> Diagnosis:
+    """Never raises: what goes wrong is the diagnosis's `error`."""
+    url = os.fspath(url)
+    found = Diagnosis(redact(url))
+    try:
+        found.role = _role(url)
+        _EXAMINERS[found.role](url, found)
+    except Exception as error:
+        found.error = describe(error)
+    return found

@@ -1,0 +1,115 @@
+"""A small claims agent for `sanning-anchor demo`. It needs only langchain-core."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from langchain_core.documents import Document
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import Runnable, RunnableLambda
+from langchain_core.tools import BaseTool, tool
+
+from sanning_anchor.errors import UsageError
+from sanning_anchor.redaction import describe
+
+CLAIM = "Claim 4471: a burst pipe flooded the kitchen. The repair is quoted at 3,200 EUR."
+
+_INSTRUCTIONS = "You triage insurance claims. Search the policy, then write the decision letter."
+_POLICY = {
+    "4.2": "Sudden water damage from a burst pipe is covered up to 10,000 EUR.",
+    "4.3": "Damage from a slow leak or from damp is not covered.",
+    "7.1": "The excess on any claim for water damage is 250 EUR.",
+    "9.4": "Theft is covered only with a police report.",
+}
+_LETTER = "Claim 4471 is approved under clause 4.2: 2,950 EUR, after the excess in clause 7.1."
+_SCRIPT = (("search_policy", {"query": "water damage"}), ("write_decision", {"letter": _LETTER}))
+_MAX_TURNS = 8
+_THINKING_SECONDS = 0.04
+
+
+class ScriptedModel(BaseChatModel):
+    """Plays its part from a script, and counts words as tokens."""
+
+    @property
+    def _llm_type(self) -> str:
+        return "scripted"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        return {"model": "scripted-claims-model"}
+
+    def bind_tools(self, tools: Sequence[Any], **options: Any) -> "ScriptedModel":
+        return self
+
+    def _generate(self, messages: list[BaseMessage], *arguments: Any, **options: Any) -> ChatResult:
+        time.sleep(_THINKING_SECONDS)
+        turn = sum(isinstance(message, AIMessage) for message in messages)
+        calls = [
+            {"name": name, "args": args, "id": f"call-{turn}"}
+            for name, args in _SCRIPT[turn : turn + 1]
+        ]
+        answer = "" if calls else "Approved: 2,950 EUR. The letter is written."
+        read, written = (
+            sum(len(each.text.split()) for each in messages),
+            len(f"{answer}{calls}".split()),
+        )
+        usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
+        reply = AIMessage(answer, tool_calls=calls, usage_metadata=usage)
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+class PolicyRetriever(BaseRetriever):
+    def _get_relevant_documents(self, query: str, **options: Any) -> list[Document]:
+        words = set(query.lower().split())
+        found = {
+            clause: text for clause, text in _POLICY.items() if words & set(text.lower().split())
+        }
+        return [Document(text, metadata={"clause": clause}) for clause, text in found.items()]
+
+
+def _named_model(name: str) -> BaseChatModel:
+    try:
+        from langchain.chat_models import init_chat_model
+
+        return init_chat_model(name)
+    except Exception as error:
+        needs = "--model needs the langchain package, the provider's package and its API key"
+        raise UsageError(f"{needs}: {describe(error)}") from None
+
+
+def claims_agent(letter_path: Path, model_name: str | None) -> Runnable[str, str]:
+    @tool
+    def search_policy(query: str) -> str:
+        """Finds the clauses of the policy that bear on a claim."""
+        documents = PolicyRetriever().invoke(query)
+        return "\n".join(f"{each.metadata['clause']}: {each.page_content}" for each in documents)
+
+    @tool(response_format="content_and_artifact")
+    def write_decision(letter: str) -> tuple[str, dict[str, str]]:
+        """Writes the decision letter."""
+        letter_path.parent.mkdir(parents=True, exist_ok=True)
+        letter_path.write_text(letter + "\n", encoding="utf-8")
+        return "The letter is written.", {
+            "path": os.fspath(letter_path),
+            "content_type": "text/plain",
+        }
+
+    tools: dict[str, BaseTool] = {each.name: each for each in (search_policy, write_decision)}
+    chat = _named_model(model_name) if model_name else ScriptedModel()
+    model = chat.bind_tools(list(tools.values()))
+
+    def triage(claim: str) -> str:
+        messages: list[BaseMessage] = [SystemMessage(_INSTRUCTIONS), HumanMessage(claim)]
+        for _ in range(_MAX_TURNS):
+            reply = model.invoke(messages)
+            if not reply.tool_calls:
+                break
+            messages += [reply, *(tools[call["name"]].invoke(call) for call in reply.tool_calls)]
+        return reply.text
+
+    return RunnableLambda(triage, name="Claims triage")

@@ -1,0 +1,108 @@
+"""`redeliver`: sends stored envelopes to the control plane again."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+from sanning_anchor import plugins
+from sanning_anchor.audit.filters import EVERYTHING, Filters
+from sanning_anchor.audit.part import Parsed, read_parts
+from sanning_anchor.audit.search import search
+from sanning_anchor.audit.sources import open_trail
+from sanning_anchor.audit.spreading import Spread
+from sanning_anchor.errors import PlaneError, PlaneUnavailableError, UsageError
+from sanning_anchor.protocols import Depth, Signer
+from sanning_anchor.recorder.delivery import Enrolment
+from sanning_anchor.recorder.key import Key
+from sanning_anchor.recorder.plane import CONNECTIONS, Plane, check_api_key, key_environment
+from sanning_anchor.recorder.trouble import Dependency, until
+from sanning_anchor.storage.prefetch import windowed_map
+from sanning_anchor.storage.reading import Progress, StoreLike
+
+
+@dataclass
+class Redelivery:
+    accepted: int = 0
+    failures: dict[str, int] = field(default_factory=Counter)
+    """How many envelopes were not accepted, by cause."""
+    problems: list[str] = field(default_factory=list)
+    """What could not be read from the store."""
+
+
+class _Sender:
+    def __init__(self, plane: Plane, api_key: str, key: Key | None, timeout: float) -> None:
+        self._plane = plane
+        self._environment = key_environment(api_key)
+        self._key = key
+        self._timeout = timeout
+        self._enrolment: Callable[[str, Key], Enrolment] = cache(
+            partial(Enrolment, plane, previous=None)
+        )
+        self._outage: str | None = None
+
+    def __call__(self, parsed: Parsed) -> str | None:
+        """Why the envelope was not accepted, if it was not."""
+        envelope, record = parsed.envelope, parsed.record
+        if self._environment not in (None, envelope.environment):
+            return f"the records are {envelope.environment}, and the API key is {self._environment}"
+        if self._outage:
+            return self._outage
+        submit = self._plane.submit
+        if self._key and self._key.public_key == envelope.public_key.lower():
+            submit = self._enrolment(record.subject.agent_id, self._key).submit
+        send = partial(submit, parsed.entry.envelope, record.event_type, record.context.case_id)
+        plane = Dependency("control plane")
+        try:
+            plane.call(send, until(time.monotonic() + self._timeout))
+        except PlaneError as error:
+            if isinstance(error, PlaneUnavailableError):
+                self._outage = plane.error
+            return plane.error
+        return None
+
+
+def redeliver(
+    store: StoreLike,
+    filters: Filters = EVERYTHING,
+    *,
+    api_key: str,
+    base_url: str | None = None,
+    signer: Signer | plugins.Location | None = None,
+    timeout: float = 30,
+    progress: Progress | None = None,
+) -> Redelivery:
+    """`signer` is needed only if the plane does not know the key. An outage ends it early."""
+    api_key, filters, result = check_api_key(api_key, None), filters.cleaned(), Redelivery()
+    with ExitStack() as stack:
+        plane = stack.enter_context(closing(Plane(api_key, base_url, timeout)))
+        key = None
+        if signer is not None:
+            key = Key(
+                stack.enter_context(plugins.closing_if_opened(plugins.open_signer(signer), signer))
+            )
+        opened = stack.enter_context(open_trail(store))
+        found = search(opened.source, filters, opened.spread(Spread()))
+        total = found.records
+        if not total:
+            raise UsageError("no record matches, so there is nothing to send")
+
+        def chosen() -> Iterator[Parsed]:
+            for _, part in read_parts(opened.source, found.units(), Depth.RECORDS):
+                yield from (each for _, each in part.readable(result.problems) if found.wants(each))
+
+        executor = stack.enter_context(ThreadPoolExecutor(CONNECTIONS))
+        sender = _Sender(plane, api_key, key, timeout)
+        for done, failure in enumerate(
+            windowed_map(executor, sender, chosen(), 8 * CONNECTIONS), 1
+        ):
+            if failure:
+                result.failures[failure] += 1
+            else:
+                result.accepted += 1
+            if progress:
+                progress(done, total)
+    return result
