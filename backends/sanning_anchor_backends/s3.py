@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from botocore.exceptions import ClientError
+from botocore.exceptions import ClientError, ConnectionClosedError
 
 from sanning_anchor import (
     ObjectBackedStore,
@@ -25,7 +25,7 @@ from sanning_anchor_backends.bucket_protections import protection
 from sanning_anchor_backends.bucket_url import BucketUrl
 from sanning_anchor_backends.s3_client import BROKEN_TRANSFER, code, connect, explained
 
-_CONFLICT_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4)
+_RACE_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4)
 _BODY_RETRIES = 4
 
 
@@ -48,10 +48,11 @@ class S3Bucket:
         needs += ", s3:PutObjectRetention" if self._options.retention_days else ""
         needs += ", kms:GenerateDataKey" if self._options.kms_key else ""
         with explained(f"write to {self}", needs):
-            # botocore does not retry the 409 that one of two racing puts may get.
-            for pause in _CONFLICT_PAUSES:
+            # A racing put may get a 409, or a connection that MinIO closed after refusing another.
+            for pause in _RACE_PAUSES:
                 try:
-                    return self._put(key, data)
+                    with suppress(ConnectionClosedError):
+                        return self._put(key, data)
                 except ClientError as error:
                     if code(error) != "ConditionalRequestConflict":
                         raise

@@ -54,13 +54,14 @@ def test_a_put_is_conditional_and_checksummed_in_one_round_trip(site):
     assert "expect" not in headers
 
 
-def test_a_conflict_is_retried_and_then_left_to_the_caller(site):
+@pytest.mark.parametrize(("fault", "cause"), [("conflict", "Conflict"), ("drop", "Closed")])
+def test_what_a_race_causes_is_retried_and_then_left_to_the_caller(site, fault, cause):
     objects = open_log_store(site.url).objects
-    site.proxy.fail("conflict", 2)
+    site.proxy.fail(fault, 2)
     assert objects.put_if_absent("key", b"data")
-    assert site.proxy.faults() == ["conflict"] * 2
-    site.proxy.fail("conflict")
-    with pytest.raises(StoreUnavailableError, match="ConditionalRequestConflict"):
+    assert site.proxy.faults() == [fault] * 2
+    site.proxy.fail(fault)
+    with pytest.raises(StoreUnavailableError, match=cause):
         objects.put_if_absent("other", b"data")
 
 
