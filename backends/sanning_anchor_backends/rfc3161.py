@@ -4,6 +4,7 @@ A token is the authority's whole answer, as `openssl ts -verify -in` takes it.
 """
 
 import hashlib
+import re
 from datetime import datetime, timedelta
 from urllib.parse import unquote
 
@@ -141,6 +142,16 @@ def _latest_time(said: TimeStampTokenInfo) -> datetime:
     return latest
 
 
+def _reason(error: Exception) -> str:
+    """OpenSSL's last word, without the dump of its error stack."""
+    words = re.findall(r'(?:reason: "|Verify error: ?)([^"]+)"', str(error))
+    if not words:
+        return describe(error)
+    if re.search("self.signed|local issuer", words[-1]):
+        return "its certificate does not lead to any of the given roots"
+    return str(words[-1])
+
+
 @hookimpl
 def open_witness(url: str) -> TimestampAuthority:
     return TimestampAuthority(url)
@@ -156,4 +167,4 @@ def check_timestamp(token: bytes, message: bytes, roots: bytes) -> datetime:
         return _latest_time(response.tst_info)
     except Exception as error:
         # Three parsers read this untrusted input, each with exceptions of its own.
-        raise WitnessError(f"the timestamp does not verify: {describe(error)}") from None
+        raise WitnessError(f"the timestamp does not verify: {_reason(error)}") from None

@@ -111,7 +111,7 @@ def test_unreadable_roots_are_wrong_usage(token, roots):
 
 
 def test_another_root_of_the_same_name_is_refused(token, tmp_path):
-    with pytest.raises(WitnessError, match="certificate"):
+    with pytest.raises(WitnessError, match="does not lead to any of the given roots"):
         check_timestamp(token, MESSAGE, Authority(tmp_path / "other").root.read_bytes())
 
 
@@ -135,7 +135,7 @@ def test_a_certificate_is_judged_as_of_the_token(tsa, token):
     then = datetime.now(UTC).replace(microsecond=0) - timedelta(days=15)
     old = signed_again(tsa, token, gen_time=then)
     assert check_timestamp(old, MESSAGE, tsa.root.read_bytes()) == then + SECOND
-    with pytest.raises(WitnessError, match="expired"):
+    with pytest.raises(WitnessError, match=r"verify: certificate has expired$"):
         check_timestamp(signed_again(tsa, token), MESSAGE, tsa.root.read_bytes())
 
 

@@ -41,6 +41,11 @@ def _certify(name, key, extension, issuer=None, issuer_key=None, days=(-30, 30))
         start,
         end,
     )
+    for identifier in (
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key((issuer_key or key).public_key()),
+    ):
+        builder = builder.add_extension(identifier, critical=False)
     if extension:
         builder = builder.add_extension(extension, critical=True)
     return builder.sign(issuer_key or key, hashes.SHA256())
