@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sanning_anchor import ConfigurationError, open_signer
+from sanning_anchor import ConfigurationError, open_signer, verify
 from sanning_anchor.formats.ed25519 import is_signed
 from sanning_anchor.testing import MemoryStore, SignerConformance
 from sanning_anchor.testing.samples import race
@@ -27,31 +27,41 @@ def signs(signer, message=b"message"):
     return is_signed(signer.public_key(), message, signer.sign(message))
 
 
+def records(anchorer):
+    return all(anchorer.anchor(b"step").status == "delivered" for _ in range(3))
+
+
 def gap_then_recovery(url, trouble):
     """Records before, inside and after the context `trouble`, and returns the gap's error."""
-    with anchorer_on(MemoryStore(), signer=url, timeout=2) as anchorer:
+    store = MemoryStore()
+    with anchorer_on(store, signer=url, timeout=2) as anchorer:
         assert anchorer.anchor(b"before").status == "delivered"
         with trouble:
             lost = anchorer.anchor(b"during")
         assert anchorer.anchor(b"after").status == "delivered"
     assert anchorer.gaps == [lost]
+    report = verify(store, keys=[anchorer.public_key])
+    assert (report.verdict, report.records) == ("incomplete", 2)
     return lost.error
 
 
-def in_forks(count, action):
-    """Whether `action` gave True in each forked child, while the parent ran it too."""
+@contextmanager
+def forked(action, count=1):
+    """Runs `action` in children while the block runs. It must not raise or give False."""
 
     def child():
-        assert action()
+        assert action() is not False
 
     children = [multiprocessing.get_context("fork").Process(target=child) for _ in range(count)]
     for each in children:
         each.start()
-    in_parent = action()
-    for each in children:
-        each.join(30)
-        each.kill()
-    return in_parent and [each.exitcode for each in children] == [0] * count
+    try:
+        yield
+    finally:
+        for each in children:
+            each.join(30)
+            each.kill()
+    assert [each.exitcode for each in children] == [0] * count
 
 
 class RemoteSignerCases(SignerConformance):
@@ -61,10 +71,18 @@ class RemoteSignerCases(SignerConformance):
     def signer(self, url):
         return open_signer(url)
 
-    def test_forked_children_sign_beside_their_parent(self, signer):
-        assert signs(signer)
-        assert in_forks(2, lambda: all(signs(signer, b"%d" % n) for n in range(10)))
-        assert signs(signer)
+    def test_its_trail_verifies(self, url):
+        store = MemoryStore()
+        with anchorer_on(store, signer=url) as anchorer:
+            assert records(anchorer)
+        report = verify(store, keys=[anchorer.public_key])
+        assert (report.verdict, report.records) == ("verified", 3)
+
+    def test_forked_children_record_beside_their_parent(self, url):
+        with anchorer_on(MemoryStore(), signer=url) as anchorer:
+            with forked(lambda: records(anchorer), 3):
+                assert records(anchorer)
+            assert records(anchorer)
 
 
 class KeyServiceCases(RemoteSignerCases):
@@ -102,7 +120,8 @@ class KeyServiceCases(RemoteSignerCases):
 
     def test_a_child_has_a_connection_of_its_own(self, kms, signer):
         assert signs(signer)
-        assert in_forks(1, lambda: signs(signer))
+        with forked(lambda: signs(signer)):
+            assert signs(signer)
         assert len(kms.ports()) == 2
 
 
