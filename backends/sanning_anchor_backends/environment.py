@@ -6,4 +6,4 @@ from sanning_anchor_backends.local_key import LocalEd25519Signer
 
 @hookimpl
 def open_signer(url: str) -> LocalEd25519Signer:
-    return LocalEd25519Signer.from_env(url.removeprefix("env:").strip("/$"))
+    return LocalEd25519Signer.from_env(url.removeprefix("env:").strip("/${} "))

@@ -10,6 +10,8 @@ from sanning_anchor import ConfigurationError
 from sanning_anchor.typed import key_bytes, local_path
 
 _MAX_KEY_FILE_BYTES = 65_536
+# Hex, a seed in base64, or the body of a PEM key.
+_LIKE_A_KEY = re.compile(r"PRIVATEKEY|[0-9a-fA-F]{48}|^[\w+/-]{43}=$|MC4CAQAw")
 
 
 class LocalEd25519Signer:
@@ -52,7 +54,9 @@ class LocalEd25519Signer:
                 f"cannot read the key file {shown}: {error.strerror}"
             ) from None
         except UnicodeError:
-            raise ConfigurationError(f"the key file {shown} is not UTF-8 text") from None
+            raise ConfigurationError(
+                f"the key file {shown} is not UTF-8 text; it must hold a PEM key or a hex seed"
+            ) from None
         return cls(_seed_in(text, f"the key in {shown}"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -91,12 +95,16 @@ class LocalEd25519Signer:
 
 def _shown(name: str) -> str:
     """People paste the key itself where its path or variable belongs."""
-    if "PRIVATE KEY" in name or re.search(r"[0-9a-fA-F]{48}|^[A-Za-z0-9+/]{43}=$", name):
+    if _LIKE_A_KEY.search(re.sub(r"[\s:\"']", "", name)):
         return "(not shown, as it looks like a key: pass a seed to from_seed_hex())"
     return name
 
 
 def _seed_in(text: str, what: str) -> bytes:
+    if not text.strip():
+        raise ConfigurationError(f"{what} is empty")
+    if "BEGIN OPENSSH" in text:
+        raise ConfigurationError(f"{what} is an SSH key; make one with sanning-anchor keygen")
     if "-----BEGIN" not in text:
         return key_bytes(text, f"{what} is not PEM, so it")
 
@@ -110,7 +118,7 @@ def _seed_in(text: str, what: str) -> bytes:
     except TypeError:
         raise ConfigurationError(f"{what} is encrypted; decrypt it with openssl pkey") from None
     except (ValueError, UnsupportedAlgorithm):
-        found = "a public key" if "PUBLIC KEY" in text else "damaged"
+        found = "a public key" if re.search("PUBLIC KEY|CERTIFICATE", text) else "damaged"
         raise ConfigurationError(f"{what} is {found}; a PEM private key is needed") from None
     if not isinstance(key, Ed25519PrivateKey):
         kind = type(key).__name__.removesuffix("PrivateKey")
