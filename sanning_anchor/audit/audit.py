@@ -2,18 +2,20 @@
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from itertools import chain
 
 from sanning_anchor.audit.chain_links import ChainLinks
+from sanning_anchor.audit.edges import lacks_only_earlier, read_checkpoints
 from sanning_anchor.audit.event_ids import EventIds
 from sanning_anchor.audit.findings import Findings
 from sanning_anchor.audit.heads import HeadsLike, read_expected
-from sanning_anchor.audit.inspection import Inspector, Sealed, Tally, check_checkpoint
+from sanning_anchor.audit.inspection import Inspector, Tally, losses
 from sanning_anchor.audit.listing import Listing
 from sanning_anchor.audit.named import NamedChains
 from sanning_anchor.audit.pack_source import PackSource
-from sanning_anchor.audit.part import Parsed, Unit, read_parts
+from sanning_anchor.audit.part import Parsed, Unit
 from sanning_anchor.audit.search import Found
 from sanning_anchor.audit.sources import Opened, StoreSource
 from sanning_anchor.audit.spreading import Spread
@@ -24,9 +26,8 @@ from sanning_anchor.audit.verification import Verification
 from sanning_anchor.audit.witnessing import Stamps, Witnessing, bridge, timestamps_of
 from sanning_anchor.audit.writers import Writers
 from sanning_anchor.errors import UsageError
-from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.links import slug
-from sanning_anchor.protocols import ChainStore, Depth, Selection
+from sanning_anchor.protocols import ChainStore, Selection
 
 
 class Audit:
@@ -81,10 +82,10 @@ class Audit:
         plain = source.plain_units()
         inspector = Inspector(source, self._trust, selection)
         self._inspect(inspector, chain(listing, plain), len(listing) + len(plain), writers)
-        self._read_successors(listing, writers)
+        self._read_successors(source, listing, writers)
 
         writers.finish()
-        absent = self._judge_records(writers)
+        absent = self._judge_records(writers.starts_earlier, writers.goes_on)
         self._named.check_whole(selection, writers, self._lost, bool(absent or self._excused))
         if selection.end and self._witnessing:
             stamps += self._bridge(self._witnessing)
@@ -103,12 +104,15 @@ class Audit:
         self, found: Found | None, needs_checkpoints: bool, hashes: frozenset[str] = frozenset()
     ) -> Verification:
         """Only the runs and loose records in `found`, or all of a pack."""
-        source = self._opened.source
+        source, start = self._opened.source, self._selection.start
         units = found.units() if found else list(source.units(Selection()))
         only = frozenset((*found.runs, *found.loose)) if found else None
-        inspector = Inspector(source, self._trust, Selection(), only, hashes)
+        inspector = Inspector(source, self._trust, self._selection, only, hashes)
         self._inspect(inspector, units, len(units), None)
-        self._judge_records(None)
+        if start and isinstance(source, StoreSource):
+            self._judge_records(cache(partial(lacks_only_earlier, source, self._trust, start)))
+        else:
+            self._judge_records()
         stamps: Stamps = []
         if isinstance(source, PackSource):
             stamps = list(source.timestamps())
@@ -148,25 +152,20 @@ class Audit:
                 if self._witnessing:
                     self._witnessing.add(sealed)
 
-    def _read_successors(self, listing: Listing, writers: Writers) -> None:
-        """The first checkpoint after the period shows that nothing was cut from its end."""
-        for ref, part in read_parts(self._opened.source, listing.successors, Depth.INDEX):
-            for problem in part.problems:
-                self._findings.add("damaged", f"{part.name}: {problem}")
-            said = part.signed and check_checkpoint(
-                part.signed, part.name, self._trust, self._findings
-            )
-            if not (said and part.signed):
-                continue
-            if (said.writer, said.interval_start) != (ref.writer, ref.start):
-                self._findings.add(
-                    "altered", f"{part.name}: it is listed as another batch than it is"
-                )
-            if self._selection.agent in (None, said.agent_id):
-                mark = said.mark(sha256(part.signed.body))
-                writers.add(Sealed(said.writer, said.batch, said, mark), after_period=True)
+    def _read_successors(self, source: StoreSource, listing: Listing, writers: Writers) -> None:
+        """The first checkpoint after the period shows what was cut from its end, or lost there."""
+        for sealed, batch in read_checkpoints(
+            source, listing.successors, self._trust, self._findings
+        ):
+            if self._selection.agent in (None, batch.checkpoint.agent_id):
+                writers.add(sealed, after_period=True)
+                self._lost |= {event_id: owner.run_id for event_id, owner in losses(batch)}
 
-    def _judge_records(self, writers: Writers | None) -> set[str]:
+    def _judge_records(
+        self,
+        starts_earlier: Callable[[str | None], bool] = lambda _: False,
+        goes_on: Callable[[str | None], bool] = lambda _: False,
+    ) -> set[str]:
         """Returns the events that were reported lost and are indeed absent."""
         repeated, present = self._event_ids.review(set(self._lost))
         for event_id in repeated:
@@ -174,10 +173,7 @@ class Audit:
                 "duplicate", f"event {event_id} occurs more than once", None, event_id
             )
         lost = self._excused.union(self._lost)
-        if writers:
-            self._trails.finish(Excuses(lost, writers.starts_earlier, writers.goes_on))
-        else:
-            self._trails.finish(Excuses(lost, lambda _: False, lambda _: False))
+        self._trails.finish(Excuses(lost, starts_earlier, goes_on), set(repeated))
         self._named.check_forks()
         absent = self._lost.keys() - present
         by_run = defaultdict(list)
@@ -214,6 +210,9 @@ class Audit:
             notes.append(f"{self._trails.partly_read} run(s) reach beyond what was judged.")
         if stamps and not self._witnessing:
             notes.append("There are timestamps, which were not checked: give the witness's root.")
+        if self._witnessing and tally.without_checkpoint and any(map(self._trust.retired_at, keys)):
+            message = "a key was retired, and no timestamp can cover records under no checkpoint"
+            findings.add("not_witnessed", message)
         witnessed = self._witnessing.finish(stamps) if self._witnessing else None
         return Verification(
             findings=findings.sorted(),

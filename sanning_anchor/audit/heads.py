@@ -1,5 +1,6 @@
 """The newest signed checkpoint of each writer, to keep elsewhere and expect later."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from sanning_anchor.formats.times import now
 from sanning_anchor.protocols import BatchRef, Depth, Selection
 from sanning_anchor.storage.prefetch import prefetch
 from sanning_anchor.storage.reading import StoreLike, open_existing
-from sanning_anchor.typed import read_text
+from sanning_anchor.typed import read_bytes
 
 FORMAT = "sanning-anchor.heads/v1"
 
@@ -68,9 +69,8 @@ def read_expected(given: HeadsLike, findings: Findings) -> list[ExpectedHead]:
     """
     try:
         what = "the heads file"
-        members = (
-            given if isinstance(given, Mapping) else parse(read_text(given, what).encode(), what)
-        )
+        # Given bytes, `json` also reads the UTF-16 that PowerShell's `>` writes.
+        members = given if isinstance(given, Mapping) else json.loads(read_bytes(given, what))
         listed = shaped(members, _Heads, what)
         if listed.format != FORMAT or not listed.heads:
             raise UsageError(f"{what} lists no heads, or is not in the format {FORMAT}")
@@ -78,7 +78,7 @@ def read_expected(given: HeadsLike, findings: Findings) -> list[ExpectedHead]:
             Signed(canonical(each.checkpoint), bytes.fromhex(each.signature))
             for each in listed.heads
         ]
-    except (DamagedError, ValueError) as error:
+    except (DamagedError, ValueError, RecursionError) as error:
         raise UsageError(f"the expected heads cannot be used: {error}") from None
     expected = []
     for position, each in enumerate(signed):

@@ -1,16 +1,17 @@
 """Everything that can be checked in a part on its own. This is what workers run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sanning_anchor.audit.findings import Findings
-from sanning_anchor.audit.part import Parsed, Part, Source, Unit, read_parts
+from sanning_anchor.audit.part import Parsed, Part, Source, Unit, is_selected, read_parts
 from sanning_anchor.audit.trails import Trails
 from sanning_anchor.audit.trust import Trust, signature_failure
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.canonical import parse_as, sha256
-from sanning_anchor.formats.checkpoint import Checkpoint, Mark
+from sanning_anchor.formats.checkpoint import Checkpoint, Mark, Owner
 from sanning_anchor.formats.ed25519 import is_signed
 from sanning_anchor.formats.links import named_chain
 from sanning_anchor.formats.merkle import Tree
@@ -27,7 +28,8 @@ class Sealed(NamedTuple):
     number: int
     checkpoint: Checkpoint | None = None
     mark: Mark | None = None
-    runs: frozenset[str] = frozenset()
+    runs: frozenset[str | None] = frozenset()
+    """Those judged in it. None stands for the records outside any run."""
 
 
 class Chained(NamedTuple):
@@ -91,6 +93,20 @@ def check_checkpoint(
     return checkpoint
 
 
+def check_filing(ref: BatchRef, batch: Batch, findings: Findings) -> None:
+    """Checks what leads a search to this batch against its checkpoint."""
+    said = batch.checkpoint
+    if sha256(batch.index_bytes) != said.index_hash:
+        findings.add("altered", f"{ref.name}: its index does not match its checkpoint")
+    if ref[1:5] != (said.writer, said.batch, said.interval_start, said.interval_end):
+        findings.add("altered", f"{ref.name}: it is listed as another batch than it is")
+
+
+def losses(batch: Batch) -> Iterator[tuple[str, Owner]]:
+    """The events that a batch reports lost, and whose each was."""
+    return zip(batch.checkpoint.lost, batch.index.lost_by, strict=False)
+
+
 @dataclass(frozen=True)
 class Inspector:
     source: Source
@@ -140,21 +156,20 @@ class Inspector:
         # An export's checkpoints only excuse losses; they are no chain.
         if checkpoint and part.signed and not isinstance(unit, StoredObject):
             mark = checkpoint.mark(sha256(part.signed.body))
-            judged = frozenset(filter(None, runs))
             result.sealed.append(
-                Sealed(checkpoint.writer, checkpoint.batch, checkpoint, mark, judged)
+                Sealed(checkpoint.writer, checkpoint.batch, checkpoint, mark, frozenset(runs))
             )
         elif isinstance(unit, BatchRef) and unit.writer:
             result.sealed.append(Sealed(unit.writer, unit.number))
 
     def _is_judged(self, parsed: Parsed, part: Part) -> bool:
         if self.only is not None:
-            return (parsed.run_id or parsed.envelope.event_id) in self.only
+            is_chosen = (parsed.run_id or parsed.envelope.event_id) in self.only
+            return is_chosen and parsed.is_in(self.selection)
         if part.batch:
             return True
         time = parsed.envelope.signed_at
-        of_agent = self.selection.agent in (None, parsed.record.subject.agent_id)
-        return of_agent and self.selection.overlaps(time, time)
+        return parsed.is_in(self.selection) and self.selection.overlaps(time, time)
 
     def _check_batch(self, ref: BatchRef, name: str, batch: Batch, result: Inspection) -> None:
         said = batch.checkpoint
@@ -167,12 +182,10 @@ class Inspector:
         elif Tree(envelopes).root != said.merkle_root:
             message = "its records were changed or reordered since its checkpoint was signed"
             result.findings.add("altered", f"{name}: {message}")
-        if sha256(batch.index_bytes) != said.index_hash:
-            result.findings.add("altered", f"{name}: its index does not match its checkpoint")
-        if ref[1:5] != (said.writer, said.batch, said.interval_start, said.interval_end):
-            result.findings.add("altered", f"{name}: it is listed as another batch than it is")
-        for event_id, owner in zip(said.lost, batch.index.lost_by, strict=False):
-            if self.only is None or (owner.run_id or event_id) in self.only:
+        check_filing(ref, batch, result.findings)
+        for event_id, owner in losses(batch):
+            is_chosen = self.only is None or (owner.run_id or event_id) in self.only
+            if is_chosen and is_selected(self.selection, said.agent_id, owner.case_id):
                 result.lost[event_id] = owner.run_id
 
     def _check_entry(

@@ -16,6 +16,8 @@ from sanning_anchor.storage import object_backed, plain
 from sanning_anchor.storage.keys import BATCHES
 from sanning_anchor.typed import local_path
 
+LOG_NAME = re.compile(rf"{LOGS}[0-9a-f-]{{36}}\.json")
+
 _REMOTE = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _ESCAPES = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\.(/|$)")
 _STORE_ENTRIES = (object_backed.MARKER_KEY, plain.MARKER_KEY, BATCHES, plain.ENVELOPES)
@@ -94,6 +96,8 @@ def _bundle_under(folder: Path) -> Path | None:
     found = [path for path in (folder / BUNDLE, *folder.glob(f"*/{BUNDLE}")) if path.is_file()]
     if len(found) > 1 and found[0].parent != folder:
         raise UsageError(f"{folder} holds {len(found)} packs; name one of them")
+    if not found and any(LOG_NAME.fullmatch(LOGS + log.name) for log in folder.glob(f"{LOGS}*")):
+        raise DamagedError(f"its {BUNDLE} is missing")
     return found[0] if found else None
 
 

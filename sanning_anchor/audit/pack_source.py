@@ -1,9 +1,9 @@
 """Reads a pack as parts, checking what only a pack has: its own seal, and inclusion proofs."""
 
-import re
 from collections.abc import Iterable
+from typing import Any
 
-from sanning_anchor.audit.pack_files import PackFiles
+from sanning_anchor.audit.pack_files import LOG_NAME, PackFiles
 from sanning_anchor.audit.part import Part
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.batch import Entry
@@ -12,12 +12,12 @@ from sanning_anchor.formats.checkpoint import Stamp
 from sanning_anchor.formats.ed25519 import is_signed
 from sanning_anchor.formats.links import Timestamp
 from sanning_anchor.formats.merkle import leaf_hash, root_from_path
-from sanning_anchor.formats.pack import BUNDLE, LOGS, Bundle, PackedEvent, PackedStamp, log_name
+from sanning_anchor.formats.pack import BUNDLE, Bundle, PackedEvent, PackedStamp, log_name
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.protocols import Depth, Selection
 
-_LOG = re.compile(rf"{LOGS}[0-9a-f-]{{36}}\.json")
 _WHOLE_PACK = -1
+_MAX_VALUES = 4_000_000
 
 
 def _unhex(text: str, what: str) -> bytes:
@@ -34,12 +34,19 @@ def _canonical(value: object) -> bytes:
         raise DamagedError(f"{BUNDLE} has {error}") from None
 
 
+def _parse_bundle(data: bytes) -> Any:
+    """Parsed, a text of tiny values takes thirty times its size."""
+    if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise DamagedError(f"its {BUNDLE} has more than {_MAX_VALUES:,} values")
+    return parse(data, BUNDLE)
+
+
 class PackSource:
     """A unit is the position of a stamp."""
 
     def __init__(self, files: PackFiles) -> None:
         self._files = files
-        members = parse(files.read(BUNDLE), BUNDLE)
+        members = _parse_bundle(files.read(BUNDLE))
         bundle = shaped(members, Bundle, BUNDLE)
         self._stamps = bundle.body.stamps
         self._events: dict[str, list[PackedEvent]] = {each.stamp_ref: [] for each in self._stamps}
@@ -55,7 +62,7 @@ class PackSource:
             self._problems.append("its assembler's signature does not verify")
         if len(self._events) != len(self._stamps):
             self._problems.append("it lists a stamp twice")
-        logs = {name for name in files.sizes if _LOG.fullmatch(name)}
+        logs = {name for name in files.sizes if LOG_NAME.fullmatch(name)}
         for event in bundle.body.events:
             event_id = event.envelope.get("event_id")
             logs.discard(log_name(str(event_id)))

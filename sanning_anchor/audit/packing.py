@@ -164,7 +164,7 @@ def bundle(
             raise UsageError("that is a pack already; a pack is made from a store")
         found = search(opened.source, filters, Spread(jobs, None, progress))
         if not found.records:
-            raise UsageError("no record matches, so there is nothing to pack")
+            raise found.nothing("no record to pack matches the selection")
         if found.records > MAX_RECORDS:
             raise _too_large(f"{MAX_RECORDS:,} records")
         with _archive(temporary, "w") as archive, plugins.chain_store_at(chain_store) as separate:

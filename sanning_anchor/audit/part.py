@@ -42,6 +42,14 @@ class Parsed(NamedTuple):
     def run_id(self) -> str | None:
         return self.linkage.root_run_id if self.linkage else None
 
+    def is_in(self, selection: Selection) -> bool:
+        return is_selected(selection, self.record.subject.agent_id, self.record.context.case_id)
+
+
+def is_selected(selection: Selection, agent: str, case: str | None) -> bool:
+    """Asked of each record, as handlers of several agents or cases may share one run id."""
+    return selection.agent in (None, agent) and selection.case in (None, case)
+
 
 @dataclass(frozen=True)
 class Part:

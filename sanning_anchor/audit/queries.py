@@ -14,8 +14,6 @@ from sanning_anchor.audit.summary import RunSummary
 from sanning_anchor.audit.tree import RunTree, load_trees
 from sanning_anchor.audit.trust import KeyLike, Trust
 from sanning_anchor.audit.verification import Verification
-from sanning_anchor.errors import UsageError
-from sanning_anchor.protocols import Selection
 from sanning_anchor.storage.reading import Progress, StoreLike
 
 
@@ -52,10 +50,10 @@ class ShownRun(_Answer):
 
 
 def _verify(opened: Opened, found: Found, trust: Trust, spread: Spread) -> Verification | None:
-    if not (trust.keys and found.runs):
+    if not (trust.keys and (found.runs or found.problems)):
         return None
-    with closing(Audit(opened, trust, Selection(), spread)) as audit:
-        return audit.chosen_runs(found, needs_checkpoints=False)
+    with closing(Audit(opened, trust, found.selection, spread)) as audit:
+        return audit.chosen_runs(found, needs_checkpoints=not found.selection.runs)
 
 
 def runs(
@@ -83,7 +81,6 @@ def show(trail: StoreLike, run: str, *, keys: KeyLike | Iterable[KeyLike] = ()) 
         spread = opened.spread(Spread())
         found = search(opened.source, filters, spread)
         if not found.runs:
-            damage = f", but {found.problems[0]}" if found.problems else ""
-            raise UsageError(f"no run starts with {filters.run}{damage}")
+            raise found.nothing(f"no run starts with {filters.run}")
         (tree,), _ = load_trees(opened.source, found)
         return ShownRun(found.problems, _verify(opened, found, trust, spread), tree)

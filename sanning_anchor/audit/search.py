@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from sanning_anchor.audit.filters import Filters
-from sanning_anchor.audit.part import Parsed, Part, Source, Unit, read_parts
+from sanning_anchor.audit.inspection import losses
+from sanning_anchor.audit.part import Parsed, Part, Source, Unit, is_selected, read_parts
 from sanning_anchor.audit.spreading import Spread
 from sanning_anchor.audit.summary import RunSummary
-from sanning_anchor.errors import UsageError
+from sanning_anchor.errors import AnchorError, DamagedError, UsageError
 from sanning_anchor.protocols import BatchRef, Depth, Selection
 
 _MAX_RUNS_IN_A_LOOKUP = 64
@@ -15,11 +16,12 @@ _MAX_RUNS_IN_A_LOOKUP = 64
 
 @dataclass
 class Found:
+    selection: Selection = field(default_factory=Selection)
     runs: dict[str, RunSummary] = field(default_factory=dict)
     loose: dict[str, Unit] = field(default_factory=dict)
     """Records outside any run, lost ones too, by event id."""
     context: list[Unit] = field(default_factory=list)
-    """Parts that may matter to any run: damaged ones, and checkpoints with no index."""
+    """Parts that may matter to any run: damaged or suspect ones, and checkpoints with no index."""
     problems: list[str] = field(default_factory=list)
 
     def merge(self, other: "Found") -> None:
@@ -39,10 +41,18 @@ class Found:
     def records(self) -> int:
         return len(self.loose) + sum(run.records for run in self.runs.values())
 
+    def nothing(self, message: str) -> AnchorError:
+        """The error for a search that found nothing, which damage may explain."""
+        return (
+            DamagedError(f"{message}, but {self.problems[0]}")
+            if self.problems
+            else UsageError(message)
+        )
+
     def wants(self, parsed: Parsed) -> bool:
         if parsed.run_id is None:
             return parsed.envelope.event_id in self.loose
-        return parsed.run_id in self.runs
+        return parsed.run_id in self.runs and parsed.is_in(self.selection)
 
 
 def _writing_order(unit: Unit) -> tuple[object, ...]:
@@ -62,9 +72,14 @@ class _Scan:
         found = Found()
         for unit, part in read_parts(self.source, units, Depth.RECORDS):
             problems: list[str] = []
+            suspect = part.signed is not None and part.batch is None
             if self._may_match(part):
-                self._read(found, unit, part, problems)
-            if problems or (part.signed and not part.batch):
+                here = self._read(unit, part, problems)
+                found.merge(here)
+                # Its index names the run or case, so records that do not may have been changed.
+                by_index = part.batch and (self.selection.runs or self.selection.case)
+                suspect |= bool(by_index) and not (here.runs or here.loose)
+            if problems or suspect:
                 found.context.append(unit)
             found.problems += problems
         return found
@@ -82,9 +97,9 @@ class _Scan:
     def _matches(self, agent: str, run_id: str | None, case: str | None) -> bool:
         selection = self.selection
         has_run = not selection.runs or (run_id or "").startswith(selection.runs)
-        return has_run and selection.agent in (None, agent) and selection.case in (None, case)
+        return has_run and is_selected(selection, agent, case)
 
-    def _read(self, found: Found, unit: Unit, part: Part, problems: list[str]) -> None:
+    def _read(self, unit: Unit, part: Part, problems: list[str]) -> Found:
         here = Found()
         for _, parsed in part.readable(problems):
             record, run_id, envelope = parsed.record, parsed.run_id, parsed.envelope
@@ -102,7 +117,7 @@ class _Scan:
                 here.loose[envelope.event_id] = unit
         if part.batch and not self.hashes:
             said = part.batch.checkpoint
-            for event_id, owner in zip(said.lost, part.batch.index.lost_by, strict=False):
+            for event_id, owner in losses(part.batch):
                 if not self._matches(said.agent_id, owner.run_id, owner.case_id):
                     continue
                 if owner.run_id is None:
@@ -116,11 +131,11 @@ class _Scan:
                         start=said.interval_start,
                         units=[unit],
                     )
-        found.merge(here)
+        return here
 
 
 def _scan(scan: _Scan, spread: Spread) -> Found:
-    units, found = list(scan.source.units(scan.selection)), Found()
+    units, found = list(scan.source.units(scan.selection)), Found(scan.selection)
     for each in spread.map(scan, units, len(units)):
         found.merge(each)
     return found
@@ -130,7 +145,8 @@ def _read_whole(source: Source, found: Found, run_ids: Iterable[str], spread: Sp
     """Replaces these runs, seen in part, with all that there is of them."""
     wanted = tuple(run_ids)
     if wanted:
-        selection = Selection(runs=wanted if len(wanted) <= _MAX_RUNS_IN_A_LOOKUP else ())
+        runs = wanted if len(wanted) <= _MAX_RUNS_IN_A_LOOKUP else ()
+        selection = replace(found.selection, runs=runs, start=None, end=None)
         whole = _scan(_Scan(source, selection, keeps_loose=False), spread)
         found.runs |= {run_id: whole.runs[run_id] for run_id in wanted if run_id in whole.runs}
         found.context += whole.context
@@ -145,13 +161,22 @@ def _passes(run: RunSummary, filters: Filters) -> bool:
     )
 
 
-def search(source: Source, filters: Filters, spread: Spread, keeps_loose: bool = True) -> Found:
-    """The runs that match and touch the period, each whole, oldest first."""
+def search(
+    source: Source,
+    filters: Filters,
+    spread: Spread,
+    keeps_loose: bool = True,
+    hashes: frozenset[str] = frozenset(),
+) -> Found:
+    """The runs that match and touch the period, each whole, oldest first.
+
+    With `hashes`, only the runs and loose records that commit to one of them.
+    """
     selection = filters.selection()
     keeps_loose = keeps_loose and not (filters.thread or filters.model or filters.tool)
-    found = _scan(_Scan(source, selection, keeps_loose), spread)
-    if selection.start or selection.end:
-        cut = (run for run in found.runs.values() if run.status == "open" or run.holes)
+    found = _scan(_Scan(source, selection, keeps_loose, hashes), spread)
+    if selection.start or selection.end or hashes:
+        cut = (run for run in found.runs.values() if hashes or run.status == "open" or run.holes)
         _read_whole(source, found, (run.run_id for run in cut), spread)
     runs = [
         run
@@ -164,12 +189,3 @@ def search(source: Source, filters: Filters, spread: Spread, keeps_loose: bool =
         raise UsageError(f"{len(runs)} runs start with {filters.run}; give more of the id: {some}")
     runs.sort(key=lambda run: (run.start, run.run_id))
     return replace(found, runs={run.run_id: run for run in runs})
-
-
-def search_hashes(
-    source: Source, filters: Filters, hashes: frozenset[str], spread: Spread
-) -> Found:
-    """The runs and loose records that commit to any of these hashes."""
-    found = _scan(_Scan(source, filters.selection(), True, hashes), spread)
-    _read_whole(source, found, list(found.runs), spread)
-    return found

@@ -116,11 +116,13 @@ def dask_executor(address: str) -> Iterator[Executor]:
     """Dask runs a task again when its worker dies."""
     try:
         from distributed import Client
+        from distributed.comm import resolve_address
     except ImportError:
         raise UsageError(missing_extra("--scheduler", "dask")) from None
     connect: Any = Client
     try:
-        client = connect(address.strip(), timeout=10, set_as_default=False)
+        # Given a malformed address, a client waits for long and then prints a traceback.
+        client = connect(resolve_address(address.strip().lower()), timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot reach the Dask scheduler: {describe(error)}") from None
     with client:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from sanning_anchor.audit.findings import Findings
@@ -123,7 +123,8 @@ class Trails:
             self._findings.add("broken_link", "the closing record lists other records", run_id)
         return closing
 
-    def finish(self, excuses: Excuses) -> None:
+    def finish(self, excuses: Excuses, repeated: set[str]) -> None:
+        """A run with a `repeated` record has failed already, and its joins would only mislead."""
         by_run = defaultdict(list)
         for fragment in sorted(self._by_end.values(), key=lambda each: (each.first, each.ids)):
             by_run[fragment.run_id].append(fragment)
@@ -134,8 +135,12 @@ class Trails:
             if pair[:_DIGEST_BYTES] in wanted:
                 tails[pair[:_DIGEST_BYTES]].add(pair[_DIGEST_BYTES:])
         for run_id, fragments in by_run.items():
-            for trail in _separate(fragments):
-                self._judge(trail, tails[_digest(run_id)], excuses)
+            ends = tails[_digest(run_id)]
+            if all(repeated.isdisjoint(fragment.ids) for fragment in fragments):
+                for chain in _separate(fragments, ends):
+                    self._judge(chain, ends, excuses)
+            else:
+                self.runs += not ends
 
     def _judge(self, fragments: list[Fragment], tails: set[bytes], excuses: Excuses) -> None:
         first = fragments[0]
@@ -152,13 +157,10 @@ class Trails:
         for position, fragment in enumerate(fragments):
             if fragment.first > expected:
                 self._judge_hole(expected, fragment, closing, excuses)
-            elif fragment.first < expected:
-                message = f"two records claim seq {fragment.first}"
-                self._findings.add("duplicate", message, run_id, fragment.ids[0])
             elif position:
                 message = f"seq {fragment.first} does not point at the record before it"
                 self._findings.add("broken_link", message, run_id, fragment.ids[0])
-            expected = max(expected, fragment.end[1])
+            expected = fragment.end[1]
         if closing is None and not late:
             if excuses.goes_on(writer):
                 partial = True
@@ -184,8 +186,30 @@ class Trails:
             self._findings.add("lost", message, after.run_id, absent[0])
 
 
-def _separate(fragments: list[Fragment]) -> Iterator[list[Fragment]]:
+def _separate(fragments: list[Fragment], tails: set[bytes]) -> list[list[Fragment]]:
     """Two handlers on one run, or a run id used twice, give two chains with one root."""
-    while len(fragments) > 1 and fragments[1].first == 0:
-        yield [fragments.pop(0)]
-    yield fragments
+    closed_by = {
+        event_id: fragment.ids[0]
+        for fragment in fragments
+        for _, closing in fragment.closings
+        if closing.record_ids
+        for event_id in (*closing.record_ids, fragment.ids[0])
+    }
+
+    def may_follow(chain: list[Fragment], fragment: Fragment) -> bool:
+        last, closer = chain[-1], closed_by.get(fragment.ids[0])
+        if fragment.start[2] == last.ids[-1]:
+            return True
+        if fragment.first <= last.end[1] or _digest(fragment.start) in tails:
+            return False
+        if any(each.closings for each in chain):
+            return closer is None and not fragment.closings
+        return closer == closed_by.get(last.ids[0])
+
+    chains: list[list[Fragment]] = []
+    for fragment in fragments:
+        if chain := next((each for each in chains if may_follow(each, fragment)), None):
+            chain.append(fragment)
+        else:
+            chains.append([fragment])
+    return chains

@@ -148,11 +148,17 @@ def _hole(first: int, last: int) -> Step:
     return Step("hole", f"{span} missing", status="missing")
 
 
-def _grow(records: list[Parsed]) -> list[Step]:
-    """A step whose parent is missing goes under the first, and a hole where the run went on."""
-    steps: dict[str, Step] = {}
+def _new_step(run_id: str, event_type: str) -> Step:
+    word = event_type.removeprefix(PREFIX).partition("_")[0]
+    return Step(_KINDS.get(word, "chain"), run_id=run_id)
+
+
+def _grow(root: str, records: list[Parsed]) -> list[Step]:
+    """A step whose parent is missing goes under the root, and a hole where the run went on."""
+    of_root = (each for each in records if each.linkage and each.linkage.run_id == root)
+    steps = {root: _new_step(root, next((each.record.event_type for each in of_root), ""))}
     children: dict[str | None, list[Step]] = defaultdict(list)
-    expected, root = 0, None
+    expected = 0
     for parsed in records:
         linkage = parsed.linkage
         assert linkage is not None
@@ -162,19 +168,17 @@ def _grow(records: list[Parsed]) -> list[Step]:
             children[linkage.run_id if step else parent].append(_hole(expected, linkage.seq - 1))
         expected = linkage.seq + 1
         if step is None:
-            word = parsed.record.event_type.removeprefix(PREFIX).partition("_")[0]
-            step = steps[linkage.run_id] = Step(_KINDS.get(word, "chain"), run_id=linkage.run_id)
-            children[None if linkage.run_id == linkage.root_run_id else parent].append(step)
-            root = linkage.run_id if linkage.run_id == linkage.root_run_id else root
+            step = steps[linkage.run_id] = _new_step(linkage.run_id, parsed.record.event_type)
+            children[parent].append(step)
         _note(step, parsed)
-    ordered = list(_depth_first(children))
+    ordered = list(_depth_first(steps[root], children))
     if not any(parsed.record.event_type == RUN_CLOSED for parsed in records):
         ordered.append(Step("hole", "no closing record: more may have happened", status="missing"))
     return ordered
 
 
-def _depth_first(children: dict[str | None, list[Step]]) -> Iterator[Step]:
-    stack = children[None][::-1]
+def _depth_first(root: Step, children: dict[str | None, list[Step]]) -> Iterator[Step]:
+    stack = [root]
     while stack:
         step = stack.pop()
         yield step
@@ -203,7 +207,7 @@ def load_trees(
                 by_run[parsed.run_id].append(parsed.without_content())
     found.problems = list(dict.fromkeys(found.problems + problems))
     trees = [
-        RunTree(found.runs[run_id], _grow(sorted(records, key=lambda each: each.seq)))
+        RunTree(found.runs[run_id], _grow(run_id, sorted(records, key=lambda each: each.seq)))
         for run_id, records in by_run.items()
     ]
     return trees, sorted(loose, key=lambda record: record.time)

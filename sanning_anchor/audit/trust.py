@@ -11,6 +11,8 @@ from sanning_anchor.formats.ed25519 import is_sound_key
 from sanning_anchor.typed import key_bytes, moment, read_text
 
 _BOUND = re.compile(r"\s+(from|until)[\s=:]+", re.IGNORECASE)
+NEVER = "~"
+"""Sorts after every time."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,11 @@ def read_key_file(path: str | os.PathLike[str]) -> list[TrustedKey]:
 def _normal(given: KeyLike) -> tuple[str, str, str]:
     if not isinstance(given, TrustedKey):
         given = TrustedKey(given.hex() if isinstance(given, bytes) else given)
-    start = moment(given.start) if given.start else ""
-    until = moment(given.until, end_of_day=True) if given.until else _NEVER
+    start = moment(given.start) if given.start is not None else ""
+    until = moment(given.until, end_of_day=True) if given.until is not None else NEVER
     if until < start:
         raise UsageError("a key's 'until' is before its 'from'")
     return key_bytes(given.key, "a public key").hex(), start, until
-
-
-_NEVER = "~"
 
 
 class Trust:
@@ -76,8 +75,8 @@ class Trust:
         return list(self._periods)
 
     def retired_at(self, key: str) -> str | None:
-        until = max((until for _, until in self._periods.get(key, ())), default=_NEVER)
-        return None if until == _NEVER else until
+        until = max((until for _, until in self._periods.get(key, ())), default=NEVER)
+        return None if until == NEVER else until
 
     def objection(self, key: str, time: str) -> str | None:
         """Why a signature by `key` at `time` does not count, if it does not."""

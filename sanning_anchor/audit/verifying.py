@@ -14,7 +14,7 @@ from sanning_anchor.audit.filters import EVERYTHING, Filters
 from sanning_anchor.audit.findings import BEST_FIRST, Finding, Verdict, worst
 from sanning_anchor.audit.heads import HeadsLike
 from sanning_anchor.audit.part import Parsed
-from sanning_anchor.audit.search import search, search_hashes
+from sanning_anchor.audit.search import search
 from sanning_anchor.audit.sources import open_trail
 from sanning_anchor.audit.spreading import Spread
 from sanning_anchor.audit.trust import KeyLike, Trust
@@ -25,7 +25,7 @@ from sanning_anchor.storage.reading import Progress, StoreLike
 from sanning_anchor.typed import local_path, read_bytes
 
 
-def unopenable(error: DamagedError) -> Verification:
+def _unopenable(error: DamagedError) -> Verification:
     return Verification([Finding("damaged", f"the pack is refused: {error}")])
 
 
@@ -52,8 +52,12 @@ def verify(
         try:
             opened = stack.enter_context(open_trail(trail))
         except DamagedError as error:
-            return unopenable(error)
+            return _unopenable(error)
         chains = stack.enter_context(plugins.chain_store_at(chain_store))
+        if chains is not None and not opened.store:
+            raise UsageError("that is a pack, and a chain store vouches only for a store")
+        if chains is not None and not any(chains.links()):
+            raise UsageError("the chain store holds no links: it is the wrong one, or was emptied")
         spread = opened.spread(Spread(jobs, executor, progress))
         audit = stack.enter_context(closing(Audit(opened, trust, selection, spread, chains, roots)))
         if opened.store and not filters.picks_runs:
@@ -155,13 +159,13 @@ def check(
     try:
         with open_trail(trail) as opened:
             spread = opened.spread(Spread(jobs, None, progress))
-            found = search_hashes(opened.source, filters, hashes, spread)
+            found = search(opened.source, filters, spread, hashes=hashes)
             if found.runs or found.loose or found.problems:
                 with closing(Audit(opened, trust, filters.selection(), spread)) as audit:
                     verification = audit.chosen_runs(found, needs_checkpoints=False, hashes=hashes)
                     matches = audit.matches
     except DamagedError as error:
-        verification = unopenable(error)
+        verification = _unopenable(error)
     steps: dict[str, list[Commitment]] = {digest: [] for digest in hashes}
     for parsed in sorted(matches, key=lambda each: each.envelope.signed_at):
         steps[parsed.record.event.content_hash].append(_commitment(parsed, verification))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from sanning_anchor.audit.chain_links import check_link
 from sanning_anchor.audit.findings import Findings
 from sanning_anchor.audit.inspection import Sealed
-from sanning_anchor.audit.trust import Trust
-from sanning_anchor.errors import DamagedError, WitnessError
+from sanning_anchor.audit.trust import NEVER, Trust
+from sanning_anchor.errors import ConfigurationError, DamagedError, WitnessError
 from sanning_anchor.formats.canonical import canonical_struct, parse_as, sha256
 from sanning_anchor.formats.checkpoint import Checkpoint
 from sanning_anchor.formats.links import Head, Timestamp, heads_chain
@@ -32,27 +32,25 @@ def bridge(
     by_writer = defaultdict(list)
     for checkpoint in checkpoints:
         by_writer[checkpoint.agent_id, checkpoint.writer].append(checkpoint)
-    between: set[tuple[str, int]] = set()
+    between: dict[str, list[range]] = defaultdict(list)
     reached: dict[str, Head] = {}
     stores = list(chains)
     for (agent_id, writer), own in by_writer.items():
         witnessed = sorted(
             _witnessed(stores, agent_id, writer), key=lambda head: head.checkpoint.batch
         )
-        for checkpoint in own:
+        for checkpoint in sorted(own, key=lambda each: each.batch):
             later = (head for head in witnessed if head.checkpoint.batch >= checkpoint.batch)
-            if head := next(later, None):
+            if (head := next(later, None)) and head.checkpoint.hash not in reached:
                 reached[head.checkpoint.hash] = head
-                between.update(
-                    (writer, n) for n in range(checkpoint.batch, head.checkpoint.batch + 1)
-                )
+                between[writer].append(range(checkpoint.batch, head.checkpoint.batch + 1))
     if not between:
         return [], []
     since = min(each.interval_start for own in by_writer.values() for each in own)
     refs = (
         ref
         for ref in logs.find(Selection(start=since[:10] + "T00:00:00.000Z"))
-        if ref[1:3] in between
+        if any(ref.number in span for span in between.get(ref.writer, ()))
     )
 
     def read(ref: BatchRef) -> Signed | None:
@@ -79,13 +77,14 @@ class Witnessing:
         self._trust = trust
         self._findings = findings
         self.checkpoints: dict[str, Checkpoint] = {}
-        self._runs: dict[str, set[str]] = defaultdict(set)
+        self._runs: dict[tuple[str | None, str], set[str]] = defaultdict(set)
+        """The checkpoints over each run, by run and key."""
 
     def add(self, sealed: Sealed) -> None:
         if sealed.checkpoint and sealed.mark:
             self.checkpoints[sealed.mark.hash] = sealed.checkpoint
             for run_id in sealed.runs:
-                self._runs[run_id].add(sealed.mark.hash)
+                self._runs[run_id, sealed.checkpoint.public_key].add(sealed.mark.hash)
 
     def add_between(self, between: list[Signed]) -> None:
         """No signature is needed: each is held by the hash in the next, the last by a token."""
@@ -104,30 +103,27 @@ class Witnessing:
                 existed[at] = time
                 previous = self.checkpoints[at].previous
                 at = previous.hash if previous else None
-        times: dict[str, str | None] = {}
-        for run_id, hashes in sorted(self._runs.items()):
-            times[run_id] = (
-                max(existed[each] for each in hashes) if hashes <= existed.keys() else None
-            )
-            retired = self._trust.retired_at(self.checkpoints[min(hashes)].public_key)
-            if retired and (times[run_id] or "~") > retired:
-                message = (
-                    f"its key was retired at {retired}, and no timestamp shows it existed by then"
-                )
+        times: dict[str, str] = {}
+        for (run_id, key), hashes in self._runs.items():
+            time = max(existed.get(each, NEVER) for each in hashes)
+            if run_id is not None:
+                times[run_id] = max(time, times.get(run_id, ""))
+            if (retired := self._trust.retired_at(key)) and time > retired:
+                what = "the run" if run_id else "each record outside a run"
+                message = f"{key} was retired at {retired}, and no timestamp shows that "
+                message += f"{what} existed by then"
                 self._findings.add("not_witnessed", message, run_id)
-        return times
+        return {run_id: None if time == NEVER else time for run_id, time in sorted(times.items())}
 
     def _check(self, stamps: Stamps) -> Iterator[tuple[str, str]]:
         for covered, timestamp in stamps:
             if checkpoint := self.checkpoints.get(covered):
+                name = f"the timestamp on batch {checkpoint.batch} of writer {checkpoint.writer}"
+                body = canonical_struct(checkpoint)
                 try:
-                    body = canonical_struct(checkpoint)
-                    yield (
-                        format_time(
-                            check_timestamp(timestamp.kind, timestamp.token, body, self._roots)
-                        ),
-                        covered,
-                    )
+                    time = check_timestamp(timestamp.kind, timestamp.token, body, self._roots)
+                    yield format_time(time), covered
                 except WitnessError as error:
-                    name = f"batch {checkpoint.batch} of writer {checkpoint.writer}"
-                    self._findings.add("bad_timestamp", f"the timestamp on {name}: {error}")
+                    self._findings.add("bad_timestamp", f"{name}: {error}")
+                except ConfigurationError as error:
+                    self._findings.add("not_witnessed", f"{name} cannot be checked: {error}")

@@ -27,7 +27,6 @@ class _Writer:
     damaged: bool = False
     starts_earlier: bool = False
     goes_on: bool = False
-    expected: bool = False
 
 
 class Writers:
@@ -39,6 +38,7 @@ class Writers:
         self._writers: dict[str, _Writer] = defaultdict(_Writer)
         self._links: list[ChainLinks] = []
         self._as_of: str | None = None
+        self._expected_agents: set[str] = set()
         self.checks_separate_chain_store = False
 
     def know_links(self, links: ChainLinks) -> None:
@@ -54,11 +54,10 @@ class Writers:
 
     def expect(self, heads: list[ExpectedHead]) -> None:
         self._as_of = max((head.mark.time for head in heads), default="")
+        self._expected_agents = {head.agent_id for head in heads}
         for head in heads:
             if self._selection.agent in (None, head.agent_id):
-                self._await(
-                    head.writer, head.agent_id, head.mark, "the expected heads"
-                ).expected = True
+                self._await(head.writer, head.agent_id, head.mark, "the expected heads")
 
     def _await(self, writer_id: str, agent_id: str, mark: Mark, origin: str) -> _Writer:
         writer = self._writers[writer_id]
@@ -127,16 +126,17 @@ class Writers:
         return self._writers[writer_id].goes_on or self.is_live(writer_id)
 
     def is_live(self, writer_id: str | None) -> bool:
+        """Whether it is open, and the expected heads say how much of it must be here."""
         writer = self._writers.get(writer_id or "")
         if self._as_of is None or writer is None or writer.closed:
             return False
-        is_newer = writer.claim is None or writer.claim.time >= self._as_of
-        return writer.expected or writer.last >= 0 or is_newer
+        is_newer = writer.claim is not None and writer.claim.time >= self._as_of
+        return writer.agent_id in self._expected_agents or is_newer
 
     def ended(self, writer_id: str) -> bool:
-        """Whether all that it wrote in the period must be here."""
+        """Whether its last word on what it lost was read."""
         writer = self._writers.get(writer_id)
-        return writer is not None and (writer.closed or writer.goes_on)
+        return writer is not None and writer.closed and not writer.goes_on
 
     def has_links(self, writer_id: str | None) -> bool:
         """Whether the chain store that this writer used was read."""
@@ -187,7 +187,7 @@ class Writers:
             self._findings.add("writer_not_closed", message)
         if self.has_links(writer_id) and writer.claim is None:
             self._findings.add("missing_link", f"{name} has no claim in the chain store")
-        if writer.chain_store == "own" and writer.closed and writer.closing_head is None:
+        if self.has_links(writer_id) and writer.closed and writer.closing_head is None:
             self._findings.add("missing_link", f"{name} has no closing head in the chain store")
 
     def _is_outside_period(self, writer: _Writer) -> bool:

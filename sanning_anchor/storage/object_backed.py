@@ -83,6 +83,8 @@ class ObjectBackedStore:
     def read(self, ref: BatchRef, depth: Depth = Depth.CONTENTS) -> Batch:
         def first_bytes(length: int) -> bytes:
             data = self.objects.get(ref.name, ref.version, length)
+            if data is None and not any(self.objects.list(keys.BATCHES)):
+                raise StoreError(f"{self.objects} is gone, or cannot be seen from this machine")
             if data is None:
                 raise DamagedError("it is listed but cannot be read")
             return data

@@ -1,5 +1,6 @@
 """`sanning.logstore/v1`: a file for each content, record and envelope, and no checkpoints."""
 
+import re
 from collections.abc import Iterator
 
 import msgspec
@@ -19,6 +20,7 @@ LOSSES = "checkpoints/"
 """Our addition: the checkpoints that list losses, so that an exported hole is not read as theft."""
 
 _MAX_JSON_BYTES = 4 * 2**20
+_ANY_MARKER = re.compile(rb'"layout":\s*"sanning\.logstore/v([0-9]{1,9})"')
 
 
 class _Marker(msgspec.Struct):
@@ -46,25 +48,18 @@ class PlainLayout:
         if objects is None:
             return None
         layout = cls(objects)
-        present = objects.get(MARKER_KEY, None, 1) is not None or any(layout.list(ENVELOPES))
-        return layout if present else None
+        marker = objects.get(MARKER_KEY, None, 4096)
+        if marker and (match := _ANY_MARKER.search(marker)) and int(match[1]) > 1:
+            raise StoreError(
+                f"{objects} has plain layout version {int(match[1])}, and this release knows "
+                "version 1"
+            )
+        return layout if marker is not None or any(layout.list(ENVELOPES)) else None
 
     def check_marker(self) -> None:
         data = self.objects.get(MARKER_KEY, None, 4096)
-        if data is None:
-            return
-        layout = parse_as(data, _Marker, "the layout marker").layout
-        family, _, version = layout.partition("/v")
-        if (
-            family == "sanning.logstore"
-            and version.isdecimal()
-            and version.strip("0") not in ("", "1")
-        ):
-            raise StoreError(
-                f"{self.objects} has the layout {layout}, which this release cannot read"
-            )
-        if layout != "sanning.logstore/v1":
-            raise DamagedError("the layout marker names no known layout")
+        if data is not None and parse_as(data, _Marker, "it").layout != "sanning.logstore/v1":
+            raise DamagedError("it names no known layout")
 
     def list(self, prefix: str) -> Iterator[StoredObject]:
         return (each for each in self.objects.list(prefix) if not is_litter(each.key))
@@ -115,14 +110,16 @@ class PlainLayout:
         if self.objects.put_if_absent(key, data):
             return True
         if self.objects.get(key) != data:
-            raise StoreError(f"{self.objects} holds something else at {key}")
+            raise DamagedError(f"{self.objects} holds something else at {key}")
         return False
 
     def write_entry(self, entry: Entry) -> bool:
         return [self.put(key, data) for key, data in self._files_of(entry)][-1]
 
-    def write(self, batch: Batch) -> bool:
-        """False if all of it was there already."""
+    def write(self, batch: Batch) -> bool | None:
+        """False if all of it was there already, and None if it has nothing for this layout."""
+        written = []
         if batch.checkpoint.lost:
-            self.put(LOSSES + sha256(batch.signed.body), batch.signed.encode())
-        return sum(self.write_entry(entry) for entry in batch.entries) > 0 or not batch.entries
+            written.append(self.put(LOSSES + sha256(batch.signed.body), batch.signed.encode()))
+        written += map(self.write_entry, batch.entries)
+        return any(written) if written else None

@@ -24,8 +24,8 @@ from sanning_anchor.storage.object_backed import ObjectBackedStore
 from sanning_anchor.storage.plain import PlainLayout
 from sanning_anchor.storage.reading import OpenStore, Progress, StoreLike, open_existing
 
-Step = Callable[[], bool]
-"""Moves one thing. False if it was there already."""
+Step = Callable[[], bool | None]
+"""Moves one thing. False if it was there already, None if there was nothing to move."""
 
 
 @dataclass
@@ -71,12 +71,12 @@ class _Mover:
             try:
                 copied, problem = step(), None
             except DamagedError as error:
-                copied, problem = False, f"{name}: {error}"
+                copied, problem = None, f"{name}: {error}"
             with self._lock:
                 if problem:
                     self.result.problems.append(problem)
-                self.result.copied += copied
-                self.result.already_there += not (copied or problem)
+                self.result.copied += copied is True
+                self.result.already_there += copied is False
                 self._done += 1
                 if self._progress:
                     self._progress(self._done, self._total)
@@ -166,7 +166,7 @@ def _plain_destination(destination: OpenStore) -> PlainLayout:
             "the plain layout has no checkpoints, so only a folder or bucket can hold it"
         )
     layout = PlainLayout(destination.logs.objects)
-    layout.put(plain.MARKER_KEY, plain.MARKER)
+    layout.objects.put_if_absent(plain.MARKER_KEY, plain.MARKER)
     return layout
 
 
@@ -223,6 +223,8 @@ def export(
         open_existing(source) as origin,
         open_existing(destination, may_be_empty=True) as target,
     ):
+        if target.marker is not None:
+            raise UsageError("the destination is a store of batches; export to a folder of its own")
         layout = _plain_destination(target)
 
         def step(ref: BatchRef) -> Step:

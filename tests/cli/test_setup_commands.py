@@ -1,0 +1,60 @@
+"""`keygen`, `plugins`, `doctor`, `copy` and `export`."""
+
+from sanning_anchor import open_signer
+from tests.support.authority import authority
+from tests.support.cli import cli, cli_json
+from tests.support.trail import KEY, SEED
+
+
+def test_keygen_writes_a_private_key_once(tmp_path):
+    done = cli("keygen", path := tmp_path / "agent.key")
+    assert done.stdout == open_signer(path).public_key().hex() + "\n"
+    assert path.stat().st_mode & 0o777 == 0o600
+    written = path.read_bytes()
+    again = cli("keygen", path)
+    assert (again.returncode, again.stderr.count("\n"), path.read_bytes()) == (2, 1, written)
+    _, said = cli_json("keygen", tmp_path / "other.key")
+    assert said["public_key"] == open_signer(tmp_path / "other.key").public_key().hex()
+    refused = cli("verify", tmp_path, "--key", path)
+    assert (refused.returncode, "is PEM" in refused.stderr) == (2, True)
+
+
+def test_plugins_says_where_each_comes_from():
+    assert "sanning_anchor_backends.local" in cli("plugins").stdout
+    code, said = cli_json("plugins")
+    (folder,) = (each for each in said["plugins"] if each["scheme"] == "file")
+    assert (code, folder["provides"]) == (0, ["log store", "chain store", "signer"])
+
+
+def test_doctor_on_a_store_a_key_and_a_witness(office, tmp_path):
+    (key := tmp_path / "agent.key").write_text(SEED)
+    with authority(tmp_path / "tsa") as tsa:
+        code, said = cli_json("doctor", office.store, key, tsa.url)
+    assert (code, [each["role"] for each in said["results"]]) == (
+        0,
+        ["log store", "signer", "witness"],
+    )
+    done = cli(
+        "doctor", office.store, key, "nosuch://user:hunter2@127.0.0.1/x", tmp_path / "lost.key"
+    )
+    assert (done.returncode, done.stdout.count("does not work")) == (1, 2)
+    assert "write-once: off" in done.stdout
+    assert KEY in done.stdout
+    assert SEED not in done.stdout
+    assert "hunter2" not in done.stdout
+
+
+def test_copy_and_export(office, tmp_path):
+    for command, verdict in (("copy", 0), ("export", 3)):
+        done = cli(command, office.store, tmp_path / command)
+        assert (done.returncode, "; 0 already there" in done.stdout) == (0, True)
+        code, said = cli_json(command, office.store, tmp_path / command)
+        assert (code, said["copied"], said["problems"]) == (0, 0, [])
+        assert cli("verify", tmp_path / command, "--key", KEY).returncode == verdict
+        assert cli(command, tmp_path / "nowhere", tmp_path / "new").returncode == 2
+    assert not (tmp_path / "new").exists()
+
+
+def test_with_no_command_it_lists_them():
+    done = cli()
+    assert (done.returncode, "bundle" in done.stderr) == (2, True)

@@ -1,0 +1,107 @@
+import pytest
+
+from sanning_anchor import StoreUnavailableError, UsageError, copy, export, verify
+from sanning_anchor.testing import MemoryStore
+from tests.audit.forging import batches_of, flipped, rewrite
+from tests.audit.scenes import VECTORS, VERIFIED, busy_scene, clone, judged, keys_of, whole_run
+from tests.support.trail import KEY, anchorer_on
+
+
+@pytest.fixture(scope="module")
+def scene():
+    return busy_scene(MemoryStore())
+
+
+def failing_after(writes):
+    store = MemoryStore()
+    put = store.objects.put_if_absent
+
+    def put_if_absent(key, data):
+        if len(store.objects.data) >= writes:
+            raise StoreUnavailableError("connection refused")
+        return put(key, data)
+
+    store.objects.put_if_absent = put_if_absent
+    return store
+
+
+def test_a_copy_has_the_same_bytes(scene):
+    result = copy(scene.store, twin := MemoryStore())
+    assert twin.objects.data == scene.store.objects.data
+    assert (result.copied, result.problems) == (len(twin.objects.data) - 1, [])
+    again = copy(scene.store, twin)
+    assert (again.copied, again.already_there) == (0, result.copied)
+
+
+@pytest.mark.parametrize("move", [copy, export])
+def test_a_transfer_cut_off_anywhere_resumes(scene, move):
+    move(scene.store, whole := MemoryStore())
+    for writes in range(2, len(whole.objects.data), 3):
+        with pytest.raises(StoreUnavailableError):
+            move(scene.store, partial := failing_after(writes), jobs=1)
+        if move is copy:
+            assert judged(partial)[0] == "incomplete", writes
+        assert move(scene.store, resumed := clone(partial)).problems == []
+        assert resumed.objects.data == whole.objects.data
+
+
+def test_a_copy_follows_a_store_that_grows(scene):
+    with anchorer_on(store := clone(scene.store)) as anchorer:
+        whole_run(anchorer)
+        copy(store, twin := MemoryStore())
+        whole_run(anchorer)
+    copy(store, twin)
+    assert verify(twin, KEY) == verify(store, KEY)
+
+
+def test_one_agent_can_be_copied(scene):
+    with anchorer_on(
+        store := clone(scene.store), subject={"type": "agent", "agent_id": "billing"}
+    ) as anchorer:
+        whole_run(anchorer)
+    copy(store, twin := MemoryStore(), agent="billing")
+    assert (judged(twin), verify(twin, KEY).agents) == (VERIFIED, ["billing"])
+
+
+def test_a_copy_does_not_launder_a_changed_byte(scene):
+    for key in keys_of(scene.store, "/"):
+        store = clone(scene.store)
+        store.objects.data[key] = flipped(store.objects.data[key], len(store.objects.data[key]) - 5)
+        result = copy(store, twin := MemoryStore(), jobs=1)
+        assert judged(twin)[0] == "failed", key
+        assert [key in problem for problem in result.problems] == [True] * key.startswith(
+            "batches/"
+        )
+
+
+@pytest.mark.parametrize("move", [copy, export])
+def test_a_transfer_does_not_launder_a_forged_content(scene, move):
+    key, batch = batches_of(store := clone(scene.store), scene.runs[2])[2]
+    # Every closing record has one content, so an export has the true one already.
+    rewrite(store, key, batch, entries=[each._replace(content=b"{ }") for each in batch.entries])
+    move(store, twin := MemoryStore())
+    assert judged(twin)[0] != "verified"
+    assert judged(twin, run=scene.runs[2])[0] != "verified"
+
+
+def test_two_histories_are_not_merged_silently(scene):
+    other = busy_scene(MemoryStore()).store
+    assert any("its own history" in problem for problem in copy(scene.store, other).problems)
+
+
+def test_an_export_holds_every_record(scene):
+    export(scene.store, plain := MemoryStore())
+    assert judged(plain) == ("incomplete", {"no_checkpoints"})
+    assert verify(plain, KEY).records == verify(scene.store, KEY).records
+    assert b"%PDF the letter" in plain.objects.data.values()
+
+
+def test_an_export_into_a_store_is_refused_as_it_would_double_its_records(scene):
+    with pytest.raises(UsageError, match="a folder of its own"):
+        export(store := clone(scene.store), store)
+    assert store.objects.data == scene.store.objects.data
+
+
+def test_the_foreign_layout_can_be_copied():
+    assert copy(VECTORS / "logstore", twin := MemoryStore()).copied == 17
+    assert verify(twin, KEY) == verify(VECTORS / "logstore", KEY)
