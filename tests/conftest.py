@@ -11,3 +11,10 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 pytest.register_assert_rewrite("sanning_anchor.testing")
+
+pytest_plugins = [
+    "tests.support.fixtures",
+    "tests.support.gcs",
+    "tests.support.postgres",
+    "tests.support.s3",
+]

@@ -20,9 +20,9 @@ _IDENTIFIER = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _EVENT_TYPE = re.compile(r"[a-z][a-z0-9_]*(\.[a-z][a-z0-9_]*)+|event|checkpoint|declaration")
 
 
-def check_identifier(value: object, what: str) -> str:
+def check_identifier(value: object, what: str, error: type[UsageError] = UsageError) -> str:
     if not isinstance(value, str) or not _IDENTIFIER.fullmatch(value):
-        raise UsageError(f"{what} must be 1 to 128 of A-Z a-z 0-9 _ . : - and is {value!r:.150}")
+        raise error(f"{what} must be 1 to 128 of A-Z a-z 0-9 _ . : - and is {value!r:.150}")
     return value
 
 

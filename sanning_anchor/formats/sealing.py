@@ -73,4 +73,7 @@ def seal(
         final=final,
         chain_store=identity.chain_store,
     )
-    return Batch(Signed.of("checkpoint", checkpoint, sign), index_bytes, entries)
+    batch = Batch(Signed.of("checkpoint", checkpoint, sign), index_bytes, entries)
+    # Spares the batch from parsing back what was just written.
+    vars(batch).update(checkpoint=checkpoint, index=index)
+    return batch

@@ -70,7 +70,7 @@ def _fields(value: pydantic.BaseModel) -> dict[str, Any]:
 
 
 def _self_describing(walk: Walk, value: pydantic.BaseModel, depth: int) -> Any:
-    return walk.mapping(_fields(value), depth)
+    return walk.mapping(_fields(value) if value.__pydantic_extra__ else value.__dict__, depth)
 
 
 def _tool_message(walk: Walk, value: ToolMessage, depth: int) -> Any:
@@ -79,7 +79,7 @@ def _tool_message(walk: Walk, value: ToolMessage, depth: int) -> Any:
         for item in artifact if isinstance(artifact, list | tuple) else (artifact,):
             if isinstance(item, BINARY):
                 remember_file(walk.files, bytes(item))
-    return walk.mapping(_fields(value), depth)
+    return _self_describing(walk, value, depth)
 
 
 def _object(walk: Walk, value: object, fields: dict[str, Any], depth: int) -> dict[str, Any]:

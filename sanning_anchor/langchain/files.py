@@ -147,7 +147,7 @@ def _checked_root(root: object) -> str | None:
 
 def _open_beneath(root: str, resolved: str) -> int:
     """Follows no symlink, so one swapped in since the path was resolved cannot lead outside."""
-    if os.open not in os.supports_dir_fd:
+    if not _NO_FOLLOW:
         return os.open(resolved, _OPEN_FILE)
     *folders, name = PurePath(resolved).relative_to(root).parts or (resolved,)
     descriptor = os.open(root, _OPEN_FOLDER)

@@ -29,6 +29,9 @@ _KEY_SHAPE = re.compile(
     r"\b(?:(?:sk|pk|rk|gsk|xai|pplx|hf|ghp|xox[a-z]|sanning)[-_][\w-]{16,}"
     r"|AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|Bearer [\w.~+/=-]{8,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
 )
+_QUOTED_KEY = re.compile(
+    r"(?:key|token|secret)(?: \w+)?[:= ] ?['\"]?(?=[\w+/=-]*\d)([\w+/=-]{12,})", re.IGNORECASE
+)
 _URL = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+.-]*://)(?:(?P<user>[^/?#]*|[^/?#:]*:(?!\d+[/?#]).*)@)?"
     r"(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<rest>.*)",
@@ -47,6 +50,11 @@ class _Role(Enum):
     ENDPOINT = auto()
 
 
+# Looking a member up on an enum is slow, and these are on every step's path.
+_PLAIN = _Role.PLAIN
+_SECRET = (_Role.SECRET, _Role.SECRET_UNLESS_NUMBER)
+
+
 @lru_cache(maxsize=4096)
 def _role(name: object) -> _Role:
     if not isinstance(name, str):
@@ -63,7 +71,7 @@ def _role(name: object) -> _Role:
 
 
 def is_secret_name(name: str) -> bool:
-    return _role(name) in (_Role.SECRET, _Role.SECRET_UNLESS_NUMBER)
+    return _role(name) in _SECRET
 
 
 def _is_schema(value: dict[str, Any]) -> bool:
@@ -105,8 +113,10 @@ class Masking:
             ]
             return value
         for name, item in value.items():
-            role = _role(name)
-            value[name] = self.of(item) if role is _Role.PLAIN else self._member(role, item)
+            if (role := _role(name)) is not _PLAIN:
+                value[name] = self._member(role, item)
+            elif type(item) is not int:
+                value[name] = self.of(item)
         return value
 
     def _member(self, role: _Role, item: Any) -> Any:
@@ -157,7 +167,7 @@ class Masking:
         return f"{url['scheme']}{user}{url['host']}{path}{_PARAMETER.sub(parameter, url['rest'])}"
 
     def note_keys_in(self, text: str) -> None:
-        for key in _KEY_SHAPE.findall(text):
+        for key in (*_KEY_SHAPE.findall(text), *_QUOTED_KEY.findall(text)):
             self.note(key)
 
     def scrub(self, value: Any) -> Any:

@@ -128,7 +128,8 @@ def model_response(result: object) -> tuple[Fields, Fields]:
     said = {**output, **details[0]} if details else output
     gen_ai = known(
         response=known(
-            model=text(said.get("model_name") or said.get("model")),
+            # A completion client reports the model that was asked for as if it had answered.
+            model=None if first is None else text(said.get("model_name") or said.get("model")),
             id=_response_id(said.get("id"), getattr(first, "id", None)),
             finish_reasons=[reason for each in details if (reason := _finish_reason(each))],
         ),

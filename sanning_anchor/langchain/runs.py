@@ -9,6 +9,7 @@ from sanning_anchor.langchain.snapshot import Snapshots
 from sanning_anchor.recorder.outcome import Content, Outcome
 from sanning_anchor.recorder.pipeline import Pipeline
 from sanning_anchor.recorder.run_chain import RunChain
+from sanning_anchor.redaction import describe
 
 _MODEL_STARTS = ("chat_model_start", "llm_start")
 
@@ -48,7 +49,7 @@ def _lineage(error: BaseException) -> set[str]:
 
 
 class Runs:
-    """One handler's state in one process. Each method returns the outcomes that it added."""
+    """One handler's state in one process."""
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class Runs:
         self.results: list[Outcome] = []
         self.steps: dict[object, Step] = {}
         """Ended steps stay until their run is over, as a child may start after its parent's end."""
-        self.case_id = case_id
+        self._case_id = case_id
         self._files = files
         self._record_names = record_names
         self._gen_ai: Fields = {"agent": {"version": agent_version}} if agent_version else {}
@@ -77,7 +78,7 @@ class Runs:
         if parent is not None:
             step = Step(parent.run, step_id, parent.id, self._gen_ai)
         else:
-            run = _Run(RunChain(self.pipeline, step_id, self.case_id, self.results))
+            run = _Run(RunChain(self.pipeline, step_id, self._case_id, self.results))
             step = Step(
                 run, step_id, None if parent_run_id is None else str(parent_run_id), self._gen_ai
             )
@@ -90,8 +91,8 @@ class Runs:
         serialized = mapping(given["serialized"])
         name = None
         if self._record_names:
-            name = text(given.get("name") or serialized.get("name")) or promoted.class_of(
-                serialized
+            name = text(
+                given.get("name") or serialized.get("name") or promoted.class_of(serialized)
             )
             if name:
                 step.linkage["name"] = name
@@ -115,10 +116,30 @@ class Runs:
             metadata["gen_ai"] = gen_ai
         return metadata
 
-    def start(
-        self, event: str, run_id: object, parent_run_id: object, given: Fields
-    ) -> list[Outcome]:
-        step = self._step(run_id, parent_run_id)
+    def may_read_files(self, event: str, given: Fields) -> bool:
+        if event != "tool_end":
+            return False
+        try:
+            return any(files_in(given["outputs"], None))
+        except Exception:
+            return True
+
+    def record(self, event: str, given: Fields) -> list[Outcome]:
+        """Returns the outcomes that it added. Never raises: a fault of its own is a gap."""
+        try:
+            step = self._step(given.pop("run_id"), given.pop("parent_run_id", None))
+            if event.endswith("_start"):
+                return self._start(step, event, given)
+            # An agent's action ends nothing, unless it is all that is known of its run.
+            ends = not event.startswith("agent_") or (step.is_root and not step.open)
+            return self._continue(step, event, given, ends)
+        except Exception as error:
+            outcome = Outcome(PREFIX + event, None, self._case_id)
+            self.results.append(outcome)
+            self.pipeline.submit(outcome, f"the callback failed: {describe(error)}")
+            return [outcome]
+
+    def _start(self, step: Step, event: str, given: Fields) -> list[Outcome]:
         run = step.run
         content: Content | Exception
         try:
@@ -132,20 +153,7 @@ class Runs:
             run.open += 1
             return [run.chain.add(PREFIX + event, content, metadata)]
 
-    def note(
-        self, event: str, run_id: object, parent_run_id: object, given: Fields
-    ) -> list[Outcome]:
-        """Something that happened in a step, and does not end it."""
-        if run_id not in self.steps:
-            return self.end(event, run_id, parent_run_id, given)
-        return self._record(self.steps[run_id], event, given, ends=False)
-
-    def end(
-        self, event: str, run_id: object, parent_run_id: object, given: Fields
-    ) -> list[Outcome]:
-        return self._record(self._step(run_id, parent_run_id), event, given, ends=True)
-
-    def _record(self, step: Step, event: str, given: Fields, ends: bool) -> list[Outcome]:
+    def _continue(self, step: Step, event: str, given: Fields, ends: bool) -> list[Outcome]:
         run = step.run
         error: BaseException | None = given.get("error")
         metadata = self._metadata(step.linkage, step.gen_ai)

@@ -40,45 +40,41 @@ class Walk:
     def spend(self, size: int) -> None:
         """Counts as it goes, so that what is too large is refused before it is built."""
         self.size += size
-        check_content_length(self.size)
-        if self.containers > MAX_CONTAINERS:
+        self.containers += 1
+        if self.size > MAX_CONTENT_BYTES or self.containers > MAX_CONTAINERS:
+            check_content_length(self.size)
             raise UsageError(f"the content is over the limit of {MAX_CONTAINERS:,} lists and dicts")
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:
         if depth > MAX_DEPTH or TAG in value:
             raise NeedsCare
         copy = value.copy()
-        size = self.size + 4 * len(copy)
+        size = len(copy)
+        depth += 1
         for key, item in copy.items():
             kind = type(item)
             if kind is str:
                 size += len(item)
-            elif item is None or kind is int or kind is bool:
-                continue
-            elif (kind is dict or kind is list) and not item:
-                copy[key] = kind()
-            else:
-                self.size = size
-                copy[key] = self.conversions[kind](self, item, depth + 1)
-                size = self.size
-        self.size = size
-        self.containers += 1
-        if size > MAX_CONTENT_BYTES or self.containers > MAX_CONTAINERS:
-            self.spend(0)
+            elif kind is dict:
+                copy[key] = self.mapping(item, depth) if item else {}
+            elif kind is list:
+                copy[key] = self.sequence(item, depth) if item else []
+            elif not (item is None or kind is int or kind is bool):
+                copy[key] = self.conversions[kind](self, item, depth)
+        self.spend(size)
         return copy
 
     def sequence(self, value: Iterable[Any], depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise NeedsCare
         copy = list(value)
-        size = 2 * len(copy)
+        size = len(copy)
         for index, item in enumerate(copy):
             kind = type(item)
             if kind is str:
                 size += len(item)
             elif not (item is None or kind is int or kind is bool):
                 copy[index] = self.conversions[kind](self, item, depth + 1)
-        self.containers += 1
         self.spend(size)
         return copy
 
@@ -113,8 +109,7 @@ class CarefulWalk(Walk):
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:
         copy = value.copy()
-        self.containers += 1
-        self.spend(4 * len(copy))
+        self.spend(len(copy))
         if TAG not in copy and all(type(key) is str and _is_unicode(key) for key in copy):
             return {key: self.value(item, depth + 1) for key, item in copy.items()}
         items = [[self.value(key, depth + 3), self.value(copy[key], depth + 3)] for key in copy]
@@ -122,8 +117,7 @@ class CarefulWalk(Walk):
 
     def sequence(self, value: Iterable[Any], depth: int) -> Any:
         copy = list(value)
-        self.containers += 1
-        self.spend(2 * len(copy))
+        self.spend(len(copy))
         return [self.value(item, depth + 1) for item in copy]
 
 

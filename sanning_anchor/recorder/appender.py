@@ -1,14 +1,16 @@
 """Appends to a log store without trusting it to return."""
 
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
+from queue import Empty, SimpleQueue
 
 from sanning_anchor.errors import StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.protocols import LogStore
 from sanning_anchor.recorder.workers import Workers
 
-_HUNG_CALLS = 4
+_HUNG_CALLS = 8
+
+_Answers = SimpleQueue[Exception | None]
 
 
 class Appender:
@@ -19,24 +21,29 @@ class Appender:
         self._patience = patience
         self._workers = Workers("append", _HUNG_CALLS)
         self._workers.start()
-        self._batch: bytes | None = None
-        self._attempts: set[Future[None]] = set()
+        self._signature = b""
+        self._answers = _Answers()
 
     def append(self, batch: Batch) -> None:
         """One more attempt. Not for two threads at once."""
-        if batch.signed.signature != self._batch:
-            for attempt in self._attempts:
-                attempt.cancel()
-            self._batch, self._attempts = batch.signed.signature, set()
-        if (
-            not any(attempt.done() for attempt in self._attempts)
-            and len(self._attempts) < _HUNG_CALLS
-        ):
-            self._attempts.add(self._workers.submit(partial(self._store.append, batch)))
-        done, self._attempts = wait(self._attempts, self._patience, FIRST_COMPLETED)
-        if not done:
-            raise StoreUnavailableError(f"it gave no answer in {self._patience:.3g} s")
-        min(done, key=lambda attempt: attempt.exception() is not None).result()
+        if batch.signed.signature != self._signature:
+            self._signature, self._answers = batch.signed.signature, _Answers()
+        if self._answers.empty() and self._workers.unfinished < _HUNG_CALLS:
+            self._workers.run(partial(self._attempt, batch, self._answers))
+        try:
+            error = self._answers.get(timeout=self._patience)
+        except Empty:
+            raise StoreUnavailableError(f"it gave no answer in {self._patience:.3g} s") from None
+        if error:
+            raise error
+
+    def _attempt(self, batch: Batch, answers: _Answers) -> None:
+        try:
+            self._store.append(batch)
+        except Exception as error:
+            answers.put(error)
+        else:
+            answers.put(None)
 
     def stop(self) -> None:
         self._workers.stop()

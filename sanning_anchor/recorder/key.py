@@ -3,7 +3,7 @@
 import os
 import time
 
-from sanning_anchor.errors import ConfigurationError, SignerError
+from sanning_anchor.errors import ConfigurationError, SignerError, SignerUnavailableError
 from sanning_anchor.formats.ed25519 import is_signed, is_sound_key
 from sanning_anchor.formats.statement import message_for
 from sanning_anchor.protocols import Signer
@@ -35,7 +35,12 @@ class Key:
         self._sign_and_check(message_for("probe", os.urandom(16)))
 
     def _sign_and_check(self, message: bytes) -> bytes:
-        signature = self._signer.sign(message)
+        try:
+            signature = self._signer.sign(message)
+        except SignerError:
+            raise
+        except Exception as error:
+            raise SignerUnavailableError(describe(error)) from None
         if isinstance(signature, bytes | bytearray) and is_signed(
             self._raw, message, bytes(signature)
         ):

@@ -33,7 +33,7 @@ class NamedChains:
         self, outcome: Outcome, content: Content, metadata: bytes, name: str, deadline: float
     ) -> str | None:
         """Builds and signs `outcome` as the chain's next record. Returns why not, if it cannot."""
-        store = Dependency("chain store or signer")
+        store = Dependency("chain store")
         attempt = self._workers.submit(
             partial(self._link, outcome, content, metadata, name, store, until(deadline))
         )

@@ -1,11 +1,13 @@
 """One writer: the stages of one anchorer in one process, wired together."""
 
+import asyncio
 import atexit
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from sanning_anchor.formats.sealing import WriterIdentity
@@ -67,18 +69,27 @@ class Pipeline:
                 self.ledger.fail([outcome], error)
             (self._signing or self._start()).add(outcome)
 
+    def _must_wait(self) -> bool:
+        for backlog in self._backlogs:
+            if backlog.is_behind():
+                self._hurry()
+                return not any(each.is_stuck() for each in self._backlogs)
+        return False
+
     def make_room(self) -> None:
         """Slows the caller to the pace of a healthy writer."""
-        for backlog in self._backlogs:
-            while backlog.is_behind() and not any(each.is_stuck() for each in self._backlogs):
-                self._hurry()
-                time.sleep(_ROOM_POLL_SECONDS)
+        while self._must_wait():
+            time.sleep(_ROOM_POLL_SECONDS)
+
+    async def amake_room(self) -> None:
+        while self._must_wait():
+            await asyncio.sleep(_ROOM_POLL_SECONDS)
 
     def _hurry(self) -> None:
         if self._signing:
             self._signing.hurry()
 
-    def watch(self, outcomes: Sequence[Outcome], callback: Callable[[], object]) -> bool:
+    def _watch(self, outcomes: Sequence[Outcome], callback: Callable[[], object]) -> bool:
         """Has them written at once. False, with no call back, if none is pending."""
         watching = self.ledger.watch(outcomes, callback)
         if watching:
@@ -88,14 +99,29 @@ class Pipeline:
     def wait(self, outcomes: Sequence[Outcome], seconds: float) -> bool:
         settled = threading.Lock()
         settled.acquire()
-        return not self.watch(outcomes, settled.release) or settled.acquire(timeout=seconds)
+        return not self._watch(outcomes, settled.release) or settled.acquire(timeout=seconds)
 
     def settle(self, outcomes: Sequence[Outcome], seconds: float | None = None) -> None:
         """Waits until none is pending, making gaps of those that take too long."""
         if not self.wait(outcomes, self.settings.timeout if seconds is None else seconds):
-            self.expire(outcomes)
+            self._expire(outcomes)
 
-    def expire(self, outcomes: Sequence[Outcome]) -> None:
+    async def asettle(self, outcomes: Sequence[Outcome]) -> None:
+        loop, settled = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            # The loop may have closed meanwhile.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(settled.set)
+
+        if self._watch(outcomes, wake):
+            try:
+                async with asyncio.timeout(self.settings.timeout):
+                    await settled.wait()
+            except TimeoutError:
+                self._expire(outcomes)
+
+    def _expire(self, outcomes: Sequence[Outcome]) -> None:
         causes = (dependency.error for dependency in self._dependencies)
         cause = next(filter(None, causes), "a store, the signer or the plane has not answered")
         self.ledger.fail(outcomes, f"not confirmed within {self.settings.timeout:g} s; {cause}")
@@ -144,7 +170,7 @@ class Pipeline:
             settings, self.identity, self.ledger, self._destination, self._publisher, forward
         )
         self._backlogs.append(writer.backlog)
-        self._dependencies += [writer.signer, writer.store]
+        self._dependencies.append(writer.store)
         if self._publisher:
             self._dependencies.append(self._publisher.chain_store)
         return writer
@@ -176,7 +202,7 @@ class Pipeline:
     def _close_writer(self, writer: Writer, unsigned: list[Outcome], deadline: float) -> None:
         writer.close(unsigned, deadline)
         if not writer.closed:
-            cause = writer.signer.error or writer.store.error or "the log store has not answered"
+            cause = writer.store.error or "the log store has not answered"
             self.warnings.warn(f"this writer will verify as never closed: {cause}")
         spool = self._destination if isinstance(self._destination, Spool) else None
         reachable = spool.finish_draining(deadline) if spool else writer.closed

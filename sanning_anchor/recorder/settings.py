@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sanning_anchor import plugins
-from sanning_anchor.errors import ConfigurationError, UsageError
+from sanning_anchor.errors import ConfigurationError
 from sanning_anchor.formats.checkpoint import ChainStorePlace
 from sanning_anchor.formats.envelope import Environment
 from sanning_anchor.formats.record import check_identifier
@@ -55,10 +55,7 @@ def _agent_id(subject: object) -> str:
         "agent_id": 0,
     }:
         raise ConfigurationError("subject must be {'type': 'agent', 'agent_id': ...}, and no more")
-    try:
-        return check_identifier(subject.get("agent_id"), "the subject's agent_id")
-    except UsageError as error:
-        raise ConfigurationError(str(error)) from None
+    return check_identifier(subject.get("agent_id"), "the subject's agent_id", ConfigurationError)
 
 
 def _timeout(value: object) -> float:

@@ -4,13 +4,13 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
-from sanning_anchor.errors import StoreError
+from sanning_anchor.errors import StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.plugins import chain_store_beside
 from sanning_anchor.protocols import BatchRef, LogStore, Selection
 from sanning_anchor.recorder.appender import Appender
 from sanning_anchor.recorder.publisher import Publisher
-from sanning_anchor.recorder.trouble import Warnings, pause, remaining
+from sanning_anchor.recorder.trouble import Warnings, is_lasting, pause, remaining
 from sanning_anchor.recorder.workers import spawn
 from sanning_anchor.redaction import describe
 from sanning_anchor.storage.transfer import copy
@@ -63,15 +63,21 @@ class Spool:
         if checkpoint.final:
             self._final = batch
         self._let_drain_gain()
+        refused = False
         if not self._waiting:
             try:
                 self._store.append(batch)
             except Exception as error:
                 self._warnings.warn(f"spooling, as the log store failed: {describe(error)}")
-                self._store_is_back = False
+                self._store_is_back, refused = False, is_lasting(error)
             else:
                 return None
-        self._spool_appender.append(batch)
+        try:
+            self._spool_appender.append(batch)
+        except Exception as error:
+            # The batch is given up only when both have refused for good.
+            kind = StoreError if refused and is_lasting(error) else StoreUnavailableError
+            raise kind(f"and so did the spool: {describe(error)}") from None
         drained = threading.Event()
         with self._changed:
             self._waiting.append(
@@ -99,7 +105,8 @@ class Spool:
             try:
                 self._drain_one(self._waiting[0])
                 failures_in_a_row = 0
-            except Exception:
+            except Exception as error:
+                self._warnings.warn(f"the spool is not drained yet: {describe(error)}")
                 with self._changed:
                     self._store_is_back = False
                     self._failures += 1

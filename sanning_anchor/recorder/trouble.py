@@ -9,6 +9,7 @@ from typing import TypeVar
 from sanning_anchor.errors import (
     AnchorError,
     PlaneUnavailableError,
+    SignerError,
     SignerUnavailableError,
     StoreUnavailableError,
 )
@@ -59,7 +60,9 @@ class Dependency:
         self.error: str | None = None
 
     def explain(self, error: Exception) -> str:
-        return f"the {self.name} failed: {describe(error)}"
+        """Calls to a store or the plane sign things on the way."""
+        name = "signer" if isinstance(error, SignerError) else self.name
+        return f"the {name} failed: {describe(error)}"
 
     def call(self, action: Callable[[], T], wanted: Callable[[], bool]) -> T:
         """Tries until it works, the refusal is a lasting one, or the result is no longer wanted."""

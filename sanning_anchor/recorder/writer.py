@@ -46,7 +46,6 @@ class Writer:
         self._destination = destination
         self._publisher = publisher
         self._forward = forward
-        self.signer = Dependency("signer")
         self.store = Dependency("log store")
         self.backlog = Backlog()
         self._wake = threading.Condition(threading.Lock())
@@ -107,35 +106,26 @@ class Writer:
                     return True
             return False
 
-    def _take(self) -> tuple[list[Outcome], dict[str, Owner], bool]:
-        """The next batch's records and losses, and whether nothing is left after them.
-
-        No record is stored ahead of the news of an earlier loss, or a crash would look like theft.
-        """
+    def _take(self) -> list[Outcome]:
+        """The records that fit the next batch. Gaps on the way become losses."""
+        taken: list[Outcome] = []
+        weight, earliest, latest = 0, float("inf"), 0.0
         with self._wake:
-            taken: list[Outcome] = []
-            dropped = []
-            weight, earliest, latest = 0, float("inf"), 0.0
-            while self._queue and len(self._lost) <= MAX_LOST and len(taken) < BATCH_RECORDS:
+            while self._queue and len(taken) < BATCH_RECORDS:
                 outcome = self._queue[0]
                 if outcome.is_gap:
-                    if len(self._lost) == MAX_LOST:
-                        break
                     self._lose(outcome)
-                    dropped.append(self._queue.popleft())
+                    self.backlog.remove([self._queue.popleft()])
                     continue
                 weight += outcome.weight
                 earliest, latest = min(earliest, outcome.time), max(latest, outcome.time)
                 if taken and (weight > BATCH_BYTES or latest - earliest >= MAX_SPAN_SECONDS):
                     break
                 taken.append(self._queue.popleft())
-            self.backlog.remove(dropped)
-            lost = dict(islice(self._lost.items(), MAX_LOST))
-            return taken, lost, not self._queue and len(lost) == len(self._lost)
+        return taken
 
     def _write_next(self, closing: Callable[[], bool] | None = None) -> bool:
-        outcomes, lost, exhausted = self._take()
-        final = closing is not None and exhausted
+        outcomes = self._take()
 
         def wanted() -> bool:
             if outcomes:
@@ -144,30 +134,46 @@ class Writer:
             return closing() if closing else self._deadline is None and not self._queue
 
         started = time.monotonic()
-        dependency = self.signer
         try:
-            batch = self.signer.call(partial(self._seal, outcomes, lost, final), wanted)
-            self._number += 1
-            dependency = self.store
             self._await_claim(wanted, bool(outcomes))
-            drained = self.store.call(partial(self._destination.append, batch), wanted)
+            # Were a record stored ahead of the news of a loss, a crash would look like theft.
+            while (lost := self._losses()) and len(lost) == MAX_LOST:
+                self._store([], lost, False, wanted)
+            drained = self._store(outcomes, lost, closing is not None and not self._queue, wanted)
         except Exception as error:
-            self._give_up(outcomes, dependency.explain(error))
+            self._give_up(outcomes, self.store.explain(error))
             return False
-
-        self._previous = batch.checkpoint.mark(sha256(batch.signed.body))
-        self.closed = final
         for outcome in outcomes:
             outcome.content, outcome.drained = None, drained
         with self._wake:
-            for event_id in lost:
-                del self._lost[event_id]
             self.backlog.remove(outcomes)
             self.backlog.progressed(time.monotonic() - started)
         self._forward(outcomes)
+        return True
+
+    def _losses(self) -> dict[str, Owner]:
+        with self._wake:
+            return dict(islice(self._lost.items(), MAX_LOST))
+
+    def _store(
+        self,
+        outcomes: list[Outcome],
+        lost: dict[str, Owner],
+        final: bool,
+        wanted: Callable[[], bool],
+    ) -> threading.Event | None:
+        """Stores one batch. If the spool took it, returns the event of its being drained."""
+        batch = self.store.call(partial(self._seal, outcomes, lost, final), wanted)
+        self._number += 1
+        drained = self.store.call(partial(self._destination.append, batch), wanted)
+        self._previous = batch.checkpoint.mark(sha256(batch.signed.body))
+        self.closed = final
+        with self._wake:
+            for event_id in lost:
+                del self._lost[event_id]
         if self._publisher and drained is None:
             self._publisher.stored(batch)
-        return True
+        return drained
 
     def _await_claim(self, wanted: Callable[[], bool], has_records: bool) -> None:
         """Fail-closed stores nothing as an unclaimed writer, unless a spool can hold the claim."""
@@ -203,4 +209,5 @@ class Writer:
             self.backlog.remove(outcomes)
             self.backlog.failed()
             if not outcomes:
+                # Only news was refused, so there is no hurry to try again.
                 self._wake.wait_for(lambda: self._queue or self._deadline is not None, 1)

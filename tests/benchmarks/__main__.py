@@ -1,0 +1,26 @@
+"""`python -m tests.benchmarks [NAME...]` prints the tables of docs/performance.md."""
+
+import os
+import platform
+import sys
+from importlib import import_module
+
+from tests.support.isolation import isolate
+
+BENCHMARKS = {
+    "recording": "recording",
+    "width": "recording",
+    "serving": "recording",
+    "stores": "remote",
+    "signers": "remote",
+    "plane": "remote",
+    "auditing": "auditing",
+    "memory": "auditing",
+}
+
+if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
+    sys.exit(f"no benchmark {', '.join(unknown)}; there are: {', '.join(BENCHMARKS)}")
+isolate(os.environ)
+print(f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores")
+for name in sys.argv[1:] or BENCHMARKS:
+    getattr(import_module(f"tests.benchmarks.{BENCHMARKS[name]}"), name)()

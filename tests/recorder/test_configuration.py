@@ -1,0 +1,121 @@
+import os
+import subprocess
+import sys
+import traceback
+
+import pytest
+
+from sanning_anchor import ConfigurationError, FsLogStore, keygen, verify
+from tests.support.faults import RemoteSigner
+from tests.support.trail import KEY, SEED, anchorer_on, assert_verified
+
+
+class WrongKey(RemoteSigner):
+    def public_key(self):
+        return bytes.fromhex("3b6a27bcceb6a42d62a3a8d02a6f0d73653215771de243a63ac048a18b59da29")
+
+
+class HexKey(RemoteSigner):
+    def public_key(self):
+        return KEY
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"environment": "prod"}, "'dev' or 'production'"),
+        ({"subject": "claims"}, "subject must be"),
+        ({"subject": {"type": "user", "agent_id": "a"}}, "subject must be"),
+        ({"subject": {"type": "agent"}}, "agent_id"),
+        ({"subject": {"type": "agent", "agent_id": "a b"}}, "agent_id"),
+        ({"subject": {"type": "agent", "agent_id": "a\n"}}, "agent_id"),
+        ({"signer": None}, "a signer is needed"),
+        ({"signer": SEED}, "looks like a key"),
+        ({"signer": b"bytes"}, "not bytes"),
+        ({"signer": "env://NOT_SET"}, "NOT_SET is not set"),
+        ({"signer": WrongKey()}, "does not verify"),
+        ({"signer": HexKey()}, "32 raw bytes"),
+        ({"log_store": None}, "records would go nowhere"),
+        ({"log_store": " "}, "empty"),
+        ({"log_store": 7}, "not int"),
+        (
+            {"log_store": "s4://user:hunter2@bucket"},
+            "no plugin handles 's4' URLs; installed are: .*s3",
+        ),
+        ({"log_store": "env://X"}, "provides no log store"),
+        ({"log_store": "file://host/path"}, "names a host"),
+        ({"log_store": os.devnull + "/trail"}, "cannot write to the folder"),
+        ({"log_store": "/proc/trail"}, "cannot write to the folder"),
+        ({"log_store": "same", "spool": "same"}, "another store"),
+        ({"timeout": 0}, "timeout"),
+        ({"timeout": float("nan")}, "timeout"),
+        ({"timeout": "30"}, "timeout"),
+    ],
+)
+def test_what_cannot_work_fails_at_construction(options, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigurationError, match=cause) as raised:
+        anchorer_on(**{"log_store": "trail", **options})
+    shown = "".join(traceback.format_exception(raised.value, limit=0))
+    assert "\n" not in str(raised.value)
+    assert "hunter2" not in shown
+    assert SEED not in shown
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "typed", ["~/my trail/", "file://{home}/my%20trail", "FILE:{home}/my trail", " ./my trail\n"]
+)
+def test_paths_as_people_type_them(typed, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with anchorer_on(typed.format(home=tmp_path)) as anchorer:
+        monkeypatch.chdir("/")
+        anchorer.anchor(content=b"x")
+    assert_verified(tmp_path / "my trail")
+
+
+def test_a_windows_drive_is_no_scheme(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with anchorer_on(r"C:\logs") as anchorer:
+        anchorer.anchor(content=b"x")
+    assert_verified(r"C:\logs")
+
+
+@pytest.mark.parametrize("agent_id", ["..", "A:b", "x" * 128])
+def test_every_legal_agent_id_stays_inside_a_private_store(agent_id, tmp_path):
+    key = keygen(tmp_path / "agent.key")
+    subject = {"type": "agent", "agent_id": agent_id}
+    with anchorer_on(
+        FsLogStore(tmp_path / "a/b"), subject=subject, signer=tmp_path / "agent.key"
+    ) as anchorer:
+        anchorer.anchor(content=b"x", chain="../../up")
+    assert verify(tmp_path / "a/b", key).verdict == "verified"
+    assert [path.name for path in (tmp_path / "a").iterdir()] == ["b"]
+    assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
+
+
+def test_a_newer_layout_is_refused(tmp_path):
+    (tmp_path / "sanning-anchor.json").write_text('{"layout":"sanning-anchor.store/v2"}')
+    with pytest.raises(ConfigurationError, match="upgrade sanning-anchor"):
+        anchorer_on(tmp_path)
+
+
+def test_the_core_loads_no_vendor_and_opens_no_connection(tmp_path):
+    script = f"""
+import sys
+sys.addaudithook(lambda event, _: event.startswith("socket.") and print(event))
+from sanning_anchor import Anchorer, LocalEd25519Signer, verify
+signer = LocalEd25519Signer.generate()
+subject = {{"type": "agent", "agent_id": "a"}}
+store = {str(tmp_path)!r}
+with Anchorer(environment="dev", signer=signer, subject=subject, log_store=store) as anchorer:
+    anchorer.anchor(content=b"x")
+print(verify(store, anchorer.public_key).verdict)
+heavy = {{"langchain_core", "langgraph", "boto3", "psycopg", "dask", "opentelemetry", "urllib3"}}
+print(sorted(heavy & sys.modules.keys()), [name for name in sys.modules if "google.cloud." in name])
+"""
+    printed = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert printed.stdout.splitlines() == ["verified", "[] []"]
