@@ -116,7 +116,7 @@ def dask_executor(address: str) -> Iterator[Executor]:
     """Dask runs a task again when its worker dies."""
     try:
         from distributed import Client
-        from distributed.comm import resolve_address
+        from distributed.comm.addressing import resolve_address
     except ImportError:
         raise UsageError(missing_extra("--scheduler", "dask")) from None
     connect: Any = Client

@@ -6,9 +6,11 @@ import os
 import shlex
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sanning_anchor._version import __version__
 from sanning_anchor.audit.filters import EVERYTHING, Filters
@@ -31,17 +33,23 @@ from sanning_anchor.formats.times import now
 from sanning_anchor.redaction import printable
 from sanning_anchor.storage.reading import StoreLike
 
+if TYPE_CHECKING:
+    import jinja2
+
 MAX_RECORDS = 20_000
 _DOCTYPE = b"<!doctype html>"
 
 
 def _shown(found: Found, verification: Verification) -> Found:
-    """Past the limit, the runs with findings are kept first, then the newest."""
+    """No run that began after the verification. Past the limit, suspect runs, then the newest."""
     suspect = {finding.run_id for finding in verification.findings}
+    judged = (
+        run
+        for run in found.runs.values()
+        if run.run_id in suspect or run.start <= (verification.end or "")
+    )
     room, kept = MAX_RECORDS, set()
-    for run in sorted(found.runs.values(), key=lambda run: (run.run_id in suspect, run.start))[
-        ::-1
-    ]:
+    for run in sorted(judged, key=lambda run: (run.run_id in suspect, run.start), reverse=True):
         if room <= 0:
             break
         kept.add(run.run_id)
@@ -62,10 +70,28 @@ def _resource(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
+@cache
+def _template() -> "jinja2.Template":
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {
+        "count": "{:,}".format,
+        "duration": duration,
+        "when": lambda time: f"{time[:10]} {time[11:19]} UTC" if time else "",
+    }
+    return environment.from_string(_resource("report.html"))
+
+
 def render_report(
     trail: StoreLike, verification: Verification, filters: Filters, pack_name: str | None = None
 ) -> bytes:
-    import jinja2
     from markupsafe import Markup
 
     contents = Contents()
@@ -82,26 +108,18 @@ def render_report(
     findings_by_run = defaultdict(list)
     for finding in verification.findings:
         findings_by_run[finding.run_id].append(finding)
-    keys = "".join(f" --key {key}" for key in verification.trusted_keys) or " --key PUBLIC_KEY"
+    signers = [key for key in verification.trusted_keys if key in verification.keys]
+    keys = "".join(f" --key {key}" for key in signers) or " --key PUBLIC_KEY"
     script = _resource("report.js")
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    environment.filters |= {
-        "count": "{:,}".format,
-        "duration": duration,
-        "when": lambda time: f"{time[:10]} {time[11:19]} UTC" if time else "",
-    }
-    page = environment.from_string(_resource("report.html")).render(
+    page = _template().render(
         result=verification,
         trees=trees,
         loose=loose,
         left_out=len(found.runs) - len(trees) + len(found.loose) - len(loose),
+        drawn={tree.summary.run_id: tree.summary for tree in trees},
+        scope=[(name, value) for name, value in vars(filters).items() if value is not None],
         findings_by_run=findings_by_run,
+        failed_events={each.event_id for each in verification.findings if each.verdict == "failed"},
         only_lacks_key=[finding.kind for finding in verification.findings] == ["no_key"],
         files=[(tree, step, file) for tree in trees for step in tree.steps for file in step.files],
         packed=contents.packed,

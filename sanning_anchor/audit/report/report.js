@@ -8,6 +8,8 @@ const TITLES = {
 };
 const ROLES = { human: "User", ai: "Model", tool: "Tool result", system: "System" };
 const MAIN = ["inputs", "input", "messages", "prompts", "query", "outputs", "output", "error", "action", "finish"];
+// These would make an amount or a name read otherwise than it was recorded.
+const REORDERING = /[\u202a-\u202e\u2066-\u2069]/g;
 const ITEMS_AT_ONCE = 20;
 const TEXT_AT_ONCE = 20000;
 const shelves = new WeakMap();
@@ -15,7 +17,8 @@ const shelves = new WeakMap();
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   if (className) made.className = className;
-  made.append(...children);
+  const spelled = (mark) => `\\u${mark.charCodeAt(0).toString(16)}`;
+  made.append(...children.map((each) => (typeof each === "string" ? each.replace(REORDERING, spelled) : each)));
   return made;
 }
 
@@ -73,6 +76,9 @@ function view(value) {
   if (Object.hasOwn(ROLES, value.type) && "content" in value) return message(value);
   if (value.type === "LLMResult" && value.generations) return view(value.generations);
   if (/^ChatGeneration/.test(value.type) && value.message) return view(value.message);
+  if (value.type === "Document" && typeof value.page_content === "string") {
+    return element("div", "", element("div", "role", "Document"), text(value.page_content), view(value.metadata ?? {}));
+  }
   if (value.$py === "object" && value.fields) return view(value.fields);
   return members(Object.entries(value));
 }

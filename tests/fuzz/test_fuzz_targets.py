@@ -1,0 +1,14 @@
+"""Keeps the fuzz targets working, with no need for atheris."""
+
+import random
+
+import pytest
+
+from tests.fuzz import targets
+
+
+@pytest.mark.parametrize("target", [targets.batch, targets.pack])
+def test_seeded_edits_neither_crash_an_audit_nor_pass_it(target):
+    chance = random.Random(1)
+    for _ in range(100):
+        target(chance.randbytes(48))
