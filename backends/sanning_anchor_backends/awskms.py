@@ -21,7 +21,7 @@ from sanning_anchor import (
     hookimpl,
     raw_public_key,
 )
-from sanning_anchor_backends.key_url import key_and_option
+from sanning_anchor_backends.url_options import key_and_option
 
 if TYPE_CHECKING:
     from mypy_boto3_kms import KMSClient

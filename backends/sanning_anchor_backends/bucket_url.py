@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from urllib.parse import parse_qsl
 
 from sanning_anchor import ConfigurationError
+from sanning_anchor_backends.url_options import url_options
 
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,220}[A-Za-z0-9]")
 
@@ -34,7 +34,7 @@ class BucketUrl:
         if not _BUCKET.fullmatch(bucket):
             scheme = scheme.partition(":")[0]
             raise ConfigurationError(f"the URL names no valid bucket: {scheme}://BUCKET/PREFIX")
-        return cls(scheme.lower(), bucket, _prefix(prefix), _options(query, known_options))
+        return cls(scheme.lower(), bucket, _prefix(prefix), url_options(query, known_options))
 
 
 def _prefix(text: str) -> str:
@@ -42,14 +42,3 @@ def _prefix(text: str) -> str:
     if {".", ".."} & set(parts) or not text.isprintable():
         raise ConfigurationError("a bucket's prefix cannot hold '.', '..' or a control character")
     return "".join(f"{part}/" for part in parts)
-
-
-def _options(query: str, known: Collection[str]) -> dict[str, str]:
-    options: dict[str, str] = {}
-    for name, value in parse_qsl(query, keep_blank_values=True):
-        if name not in known:
-            raise ConfigurationError(f"unknown URL option {name!r}; known are: {', '.join(known)}")
-        if name in options or not value.strip():
-            raise ConfigurationError(f"the URL option {name!r} needs exactly one value")
-        options[name] = value.strip()
-    return options

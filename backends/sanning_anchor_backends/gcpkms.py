@@ -29,7 +29,7 @@ from sanning_anchor import (
     hookimpl,
     raw_public_key,
 )
-from sanning_anchor_backends.key_url import key_and_option
+from sanning_anchor_backends.url_options import key_and_option
 
 _VERSION = re.compile(
     r"projects/[\w.:-]+/locations/[\w-]+/keyRings/[\w-]+/cryptoKeys/[\w-]+/cryptoKeyVersions/\d+"

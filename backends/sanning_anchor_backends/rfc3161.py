@@ -21,6 +21,7 @@ from rfc3161_client import (
 )
 
 from sanning_anchor import ConfigurationError, UsageError, WitnessError, hookimpl
+from sanning_anchor.connections import pool_for
 from sanning_anchor.redaction import describe
 
 _TIMEOUT_SECONDS = 4
@@ -36,7 +37,7 @@ class TimestampAuthority:
     kind = "rfc3161"
 
     def __init__(self, url: str) -> None:
-        address = _address(url)
+        self._address = address = _address(url)
         self._url = address._replace(auth=None).url
         # Some authorities take an access token in the path.
         self._name = f"the timestamp authority at {address.netloc}"
@@ -69,7 +70,9 @@ class TimestampAuthority:
         timeout = urllib3.Timeout(total=_TIMEOUT_SECONDS)
         try:
             with (
-                urllib3.PoolManager(retries=False, timeout=timeout, headers=self._headers) as pool,
+                pool_for(
+                    self._address, retries=False, timeout=timeout, headers=self._headers
+                ) as pool,
                 pool.request(
                     "POST", self._url, body=body, redirect=False, preload_content=False
                 ) as response,

@@ -19,6 +19,7 @@ from typing import Any
 
 import pydantic
 from langchain_core.documents import Document
+from langchain_core.embeddings import Embeddings
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.outputs import Generation, LLMResult
 from langchain_core.runnables import Runnable
@@ -171,7 +172,7 @@ _BY_BASE: tuple[tuple[Any, Conversion], ...] = (
     (type, _class),
     ((pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret), lambda *_: dict(MASKED)),
     # A model's fields hold its credentials; an iterator or file must not be consumed.
-    ((Runnable, Iterator, AsyncIterator, io.IOBase), _type_only),
+    ((Runnable, Embeddings, Iterator, AsyncIterator, io.IOBase), _type_only),
     (pydantic.BaseModel, _model),
     (enum.Enum, _enum),
     (BINARY, _bytes),

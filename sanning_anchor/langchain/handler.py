@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +11,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 
 from sanning_anchor.errors import ConfigurationError, IncompleteTrailError
 from sanning_anchor.formats.record import check_identifier
+from sanning_anchor.langchain.collector import is_collecting
 from sanning_anchor.langchain.dispatch import Call, callback
 from sanning_anchor.langchain.fail_closed import Guard
 from sanning_anchor.langchain.files import FileReader
@@ -122,6 +124,9 @@ class AnchorCallbackHandler(_Base):
         if call is None:
             return
         runs = self._runs.get()
+        if is_collecting():
+            runs.put_off.add(partial(self._handle, call))
+            return
         runs.pipeline.make_room()
         if self._guard is None:
             runs.record(*call)

@@ -12,9 +12,9 @@ MASKED = {TAG: "masked"}
 
 _WORDS = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
 _SECRET_NAME = re.compile(
-    r"\b(secrets?|pass(word|wd|phrase)?|pwd|credentials?|authorization|bearer|cookies?|jwt"
-    r"|(api|access|private|secret|auth) ?(keys?|token)|connection string)\b"
-    r"|\b(auth|authentication|sig|signature|pin|pat)$"
+    r"(secrets?|pass(word|wd|phrase)|credentials?|authorization|\b(pwd|bearer|cookies?|jwt)"
+    r"|(api|access|private|secret|auth) ?(key|token)s?|connection string)\b"
+    r"|\b(auth|authentication|pass|sig|signature|pin|pat)$"
 )
 _TOKEN_NAME = re.compile(r"(key|token)$")
 _HARMLESS_TOKEN_NAME = re.compile(

@@ -2,6 +2,7 @@
 
 from sanning_anchor.formats.steps import PREFIX, RunStatus
 from sanning_anchor.langchain import promoted
+from sanning_anchor.langchain.collector import PutOff
 from sanning_anchor.langchain.declared_files import files_in
 from sanning_anchor.langchain.files import FileReader, FileRecord
 from sanning_anchor.langchain.promoted import Fields, known, mapping, text
@@ -61,6 +62,7 @@ class Runs:
     ) -> None:
         self.pipeline = pipeline
         self.results: list[Outcome] = []
+        self.put_off = PutOff()
         self.steps: dict[object, Step] = {}
         """Ended steps stay until their run is over, as a child may start after its parent's end."""
         self._case_id = case_id
@@ -234,6 +236,7 @@ class Runs:
                 self._finish(step, error)
 
     def close_all(self) -> None:
+        self.put_off.catch_up()
         for run in dict.fromkeys(step.run for step in list(self.steps.values())):
             with run.chain.lock:
                 # Its first record may be in the making, on another thread.

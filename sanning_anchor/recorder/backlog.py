@@ -8,6 +8,7 @@ SLOW_DOWN_RECORDS = 8192
 SLOW_DOWN_BYTES = 64 * 2**20
 BUDGET_BYTES = 256 * 2**20
 STALL_SECONDS = 2.0
+_SLOWEST_BYTES_A_SECOND = 10 * 2**20
 
 
 class Backlog:
@@ -16,7 +17,10 @@ class Backlog:
     The stage changes this under its own lock; callers only glance at it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, can_stall: bool = True) -> None:
+        self._can_stall = can_stall
+        self.in_hand = 0
+        """The bytes being worked on. A large write is not a stall."""
         self.records = 0
         self.bytes = 0
         self._waiting_since = 0.0
@@ -43,8 +47,9 @@ class Backlog:
         self._last_failed = False
 
     def is_stuck(self) -> bool:
-        overdue = time.monotonic() - self._waiting_since > self._patience
-        return self.records > 0 and (self._last_failed or overdue)
+        patience = self._patience + self.in_hand / _SLOWEST_BYTES_A_SECOND
+        overdue = time.monotonic() - self._waiting_since > patience
+        return self._can_stall and self.records > 0 and (self._last_failed or overdue)
 
     def is_behind(self) -> bool:
         return self.records > SLOW_DOWN_RECORDS or self.bytes > SLOW_DOWN_BYTES

@@ -1,16 +1,15 @@
 """A client of Sanning's control plane. Only envelopes and two index fields are ever sent."""
 
-import ipaddress
 import os
 import re
 import time
 from typing import Any
-from urllib.request import getproxies, proxy_bypass
 
 import orjson
 import urllib3
 
 from sanning_anchor._version import __version__
+from sanning_anchor.connections import is_loopback, pool_for
 from sanning_anchor.errors import ConfigurationError, PlaneError, PlaneUnavailableError
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.per_process import PerProcess
@@ -49,13 +48,6 @@ def check_api_key(api_key: object, environment: str | None) -> str:
     return api_key
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _check_base_url(base_url: str | None) -> urllib3.util.Url:
     if base_url is None:
         base_url = os.environ.get("SANNING_BASE_URL", "").strip() or DEFAULT_BASE_URL
@@ -67,7 +59,7 @@ def _check_base_url(base_url: str | None) -> urllib3.util.Url:
         raise ConfigurationError(
             f"base_url must be like https://host, and is {redact(str(base_url))!r}"
         )
-    if url.scheme == "http" and not _is_loopback(url.host):
+    if url.scheme == "http" and not is_loopback(url.host):
         raise ConfigurationError(
             f"base_url must be https: http would show the API key to {url.host}"
         )
@@ -98,12 +90,7 @@ class Plane:
                 "User-Agent": f"sanning-anchor-independent/{__version__}",
             },
         }
-        host, proxy = self._url.host or "", getproxies().get("https")
-        if not proxy or _is_loopback(host) or proxy_bypass(host):
-            return urllib3.PoolManager(**options)
-        login = urllib3.util.parse_url(proxy).auth
-        headers = urllib3.make_headers(proxy_basic_auth=login) if login else None
-        return urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
+        return pool_for(self._url, **options)
 
     def close(self) -> None:
         if pool := self._pool.discard():

@@ -39,7 +39,7 @@ class Signing:
         self._ledger = ledger
         self._forward = forward
         self.signer = Dependency("signer")
-        self.backlog = Backlog()
+        self.backlog = Backlog(can_stall=not key.in_process)
         self._lock = threading.Lock()
         self._wake = threading.Condition(self._lock)
         self._gathered: list[Outcome] = []
@@ -113,7 +113,6 @@ class Signing:
             self._forward(part, False)
             with self._lock:
                 self.backlog.remove(part)
-                self.backlog.progressed(0)
 
     def _sign_concurrently(self, outcomes: list[Outcome]) -> None:
         with self._lanes_lock:

@@ -122,6 +122,7 @@ class Writer:
                 if taken and (weight > BATCH_BYTES or latest - earliest >= MAX_SPAN_SECONDS):
                     break
                 taken.append(self._queue.popleft())
+            self.backlog.in_hand = sum(outcome.weight for outcome in taken)
         return taken
 
     def _write_next(self, closing: Callable[[], bool] | None = None) -> bool:

@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 import json
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from tests.backends.bucket_cases import (
     states,
 )
 from tests.support.fault_proxy import fault_proxy
-from tests.support.gcs import gcs_server  # noqa: F401
 from tests.support.servers import Handler, serving
 from tests.support.trail import KEY
 

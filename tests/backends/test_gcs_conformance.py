@@ -1,9 +1,7 @@
-# ruff: noqa: F811
 import pytest
 
 from sanning_anchor import open_chain_store, open_log_store
 from sanning_anchor.testing import ChainStoreConformance, LogStoreConformance
-from tests.support.gcs import gcs_url  # noqa: F401
 from tests.support.gcs_bucket import PAGE_SIZE
 
 

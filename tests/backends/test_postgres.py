@@ -23,8 +23,6 @@ from tests.support.postgres import (
 )
 from tests.support.servers import eventually
 
-pytest_plugins = ["tests.support.postgres"]
-
 DOCS = Path(__file__).parents[2] / "docs/postgres.md"
 RECORDS = "sanning_anchor.records"
 

@@ -16,8 +16,6 @@ from tests.support.servers import eventually
 from tests.support.tcp_proxy import proxying
 from tests.support.trail import anchorer_on
 
-pytest_plugins = ["tests.support.postgres"]
-
 ROOT = Path(__file__).parents[2]
 SESSIONS = (
     "select pid from pg_stat_activity "

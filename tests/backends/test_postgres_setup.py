@@ -34,8 +34,6 @@ from tests.support.postgres import (
 from tests.support.servers import free_port, program
 from tests.support.trail import anchorer_on
 
-pytest_plugins = ["tests.support.postgres"]
-
 ODD_PASSWORDS = [
     *("hunter2", "hun@ter2", "hun/ter2", "hun#ter2", "hun?ter2", "hun:ter2", "12345/hunter2"),
     *("hun ter2", "hun%ter2", "hun%abter2", "hun'\"\\ter2", "[hunter2", "hunéter2", "hun?x=@/ter2"),

@@ -19,8 +19,6 @@ from tests.support.postgres import POLICIES, database_of, new_role, psql, sql
 from tests.support.servers import program
 from tests.support.trail import KEY, SIGNER, anchorer_on
 
-pytest_plugins = ["tests.support.postgres"]
-
 ROOT = Path(__file__).parents[2]
 TABLES = ("batches", "links", "mentions", "records")
 EDITS = {

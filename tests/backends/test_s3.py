@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 import base64
 import hashlib
 import threading
@@ -17,7 +16,7 @@ from tests.backends.bucket_cases import (
     run_example,
 )
 from tests.support.fault_proxy import fault_proxy, proxy_process
-from tests.support.s3 import KMS_KEY, minio_server, moto_server, s3_server  # noqa: F401
+from tests.support.s3 import KMS_KEY
 from tests.support.servers import Handler, eventually, serving
 from tests.support.trail import anchorer_on
 

@@ -1,9 +1,7 @@
-# ruff: noqa: F811
 import pytest
 
 from sanning_anchor import open_chain_store, open_log_store
 from sanning_anchor.testing import ChainStoreConformance, LogStoreConformance
-from tests.support.s3 import s3_url  # noqa: F401
 
 
 class TestS3LogStore(LogStoreConformance):

@@ -1,6 +1,5 @@
 """What `doctor` is told, and what the shipped policies allow."""
 
-# ruff: noqa: F811
 import json
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from botocore.exceptions import ClientError
 import sanning_anchor
 from sanning_anchor import StoreError, open_log_store
 from tests.backends.bucket_cases import assert_verified, record, refusal, states
-from tests.support.s3 import KMS_KEY, minio_server, moto_server, s3_server  # noqa: F401
+from tests.support.s3 import KMS_KEY
 from tests.support.trail import KEY, anchorer_on
 
 POLICIES = Path(__file__).parents[2] / "contrib/policies/s3"

@@ -59,7 +59,9 @@ def measure_once(who, function, store=None, **arguments):
         if store is not False:
             arguments["store"] = store() if store else f"{folder}/store"
         command = [python_of(who), "-I", "-c", _CALL, str(ROOT), function, json.dumps(arguments)]
-        done = subprocess.run(command, stdout=subprocess.PIPE, check=True, cwd=folder)
+        done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+    if done.returncode:
+        raise RuntimeError(f"{who} failed in {function}:\n{done.stderr[-2000:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 

@@ -1,7 +1,5 @@
 """Recording on a folder, beside the peers."""
 
-import subprocess
-
 from tests.benchmarks.harness import FASTEST, NEWEST, OURS, SIGNET, measure, table, times
 from tests.benchmarks.workloads import WORKLOADS
 
@@ -46,18 +44,8 @@ def _inputs():
     for workload in [each for each in WORKLOADS if each not in RUNS]:
         runs = 1 if workload == "1,000 steps" else 4
         ours = measure(OURS, "subject.replayed", workload=workload, runs=runs)
-        try:
-            peer = measure(FASTEST, "subject.replayed", 1, workload=workload, runs=runs)
-        except subprocess.CalledProcessError:
-            yield workload, ours["callbacks"], ours["cpu"], "loses records", ""
-        else:
-            yield (
-                workload,
-                ours["callbacks"],
-                ours["cpu"],
-                peer["cpu"],
-                times(peer["cpu"] / ours["cpu"]),
-            )
+        peer = measure(FASTEST, "subject.replayed", 1, workload=workload, runs=runs)["cpu"]
+        yield workload, ours["callbacks"], ours["cpu"], peer, times(peer / ours["cpu"])
 
 
 def _interfaces():

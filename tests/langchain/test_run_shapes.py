@@ -21,6 +21,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from sanning_anchor import EVENT_TYPES, AnchorCallbackHandler, recording
+from sanning_anchor.recorder.ledger import Ledger
 from tests.support.agents import QUESTION, Scripted, agent_with
 from tests.support.servers import eventually
 from tests.support.trail import assert_verified, record, stored_steps
@@ -268,3 +269,25 @@ def test_recording_covers_its_block_and_no_more(anchorer):
         inner = asyncio.run(inner_block())
     model.invoke("neither")
     assert (len(outer.results), len(inner.results)) == (18, 3)
+
+
+def test_a_stream_that_is_collected_in_the_middle_of_a_callback(anchorer, store, monkeypatch):
+    """The collector strikes while this thread holds the locks that the stream's end needs."""
+    handler, real = AnchorCallbackHandler(anchorer), Ledger.admit
+    gc.disable()
+    try:
+        cycle = [agent_with().stream(QUESTION, {"callbacks": [handler]})]
+        cycle.append(cycle)
+        next(cycle[0])
+        del cycle
+        monkeypatch.setattr(Ledger, "admit", lambda *given: (gc.collect(), real(*given)))
+        worker = threading.Thread(
+            target=Scripted().invoke, args=("x", {"callbacks": [handler]}), daemon=True
+        )
+        worker.start()
+        worker.join(20)
+    finally:
+        gc.enable()
+    assert not worker.is_alive()
+    handler.close()
+    assert sorted(endings(store)) == [("completed",), ("failed", "GeneratorExit")]

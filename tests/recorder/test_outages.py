@@ -120,7 +120,8 @@ def test_memory_is_bounded_in_an_outage(fault, store, small_budgets, monkeypatch
         assert own.content
         assert own.envelope
         store.fault = None
-    assert kinds(verify(store, KEY)) == {"lost"}
+    # A run whose closing record was shed is also not closed.
+    assert kinds(verify(store, KEY)) - {"run_not_closed"} == {"lost"}
 
 
 def test_more_losses_than_one_checkpoint_lists(store):
@@ -227,3 +228,12 @@ def test_each_system_call_of_a_folder_write_fails_in_turn(code, for_good, tmp_pa
         if not calls.struck:
             break
     assert nth > 30
+
+
+def test_a_write_that_is_long_because_it_is_large_drops_nothing(small_budgets, monkeypatch):
+    monkeypatch.setattr(backlog, "STALL_SECONDS", 0.05)
+    store = FaultyStore(delay=0.5)
+    with anchorer_on(store) as anchorer:
+        unwaited(anchorer, "x" * 50 * 2**20)
+        unwaited(anchorer).close()
+    assert (anchorer.gaps, assert_verified(store).runs) == ([], 2)

@@ -9,7 +9,7 @@ from sanning_anchor import AnchorCallbackHandler, ConfigurationError, FsLogStore
 from tests.support.agents import QUESTION, Scripted, agent_with
 from tests.support.cli import cli, cli_json
 from tests.support.plane import API_KEY, INDEX_FIELDS, control_plane, refusal
-from tests.support.servers import eventually
+from tests.support.servers import Handler, eventually, serving
 from tests.support.trail import KEY, SIGNER, anchorer_on, assert_verified, record, stored_steps
 
 
@@ -144,7 +144,7 @@ def test_each_refusal_is_one_clear_message(name, answer, cause, plane, store, ca
         handler = AnchorCallbackHandler(anchorer)
         Scripted().invoke("hello", {"callbacks": [handler]})
         anchorer.flush()
-        (warning,) = caplog.messages
+        (warning,) = eventually(lambda: caplog.messages)
     (error,) = {gap.error for gap in handler.results}
     assert cause in error
     assert error in warning
@@ -209,3 +209,18 @@ def test_redeliver_sends_what_an_outage_kept_back(plane, tmp_path):
         sent = plane.accepted[gap.event_id]
         assert {name: sent[name] for name in sent.keys() - set(INDEX_FIELDS)} == gap.envelope
         assert ("case_id_hash" in sent) == (gap.case_id is not None)
+
+
+def test_the_environments_proxy_is_used(store, monkeypatch):
+    class Proxy(Handler):
+        def do_CONNECT(self):
+            self.server.state.append((self.path, self.headers["Proxy-Authorization"]))
+            self.reply(403)
+
+    asked = []
+    with serving(Proxy, asked) as proxy:
+        monkeypatch.setenv("https_proxy", proxy.replace("://", "://user:pw@"))
+        monkeypatch.setenv("no_proxy", "")
+        with hosted(store, base_url="https://plane.invalid", timeout=0.3) as anchorer:
+            assert anchorer.anchor(content=b"x").status == "undelivered"
+    assert asked[0] == ("plane.invalid:443", "Basic dXNlcjpwdw==")

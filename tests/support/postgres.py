@@ -1,8 +1,4 @@
-"""A real PostgreSQL server, and pgbouncer in front of it.
-
-A test file gets the fixtures with `pytest_plugins = ["tests.support.postgres"]`. It may import
-this module first, hence PYTEST_DONT_REWRITE.
-"""
+"""A real PostgreSQL server, and pgbouncer in front of it."""
 
 import itertools
 import os

@@ -14,6 +14,10 @@ USAGE = {
 RESPONSE_COOKIE = "session=cookie-from-the-provider"
 
 
+def _arguments(tool):
+    return json.dumps(dict.fromkeys(tool["function"]["parameters"]["properties"], "4471"))
+
+
 def _chat(request):
     """Calls every tool that it is offered, all at once; then answers."""
     tools = request.get("tools", []) if request["messages"][-1]["role"] != "tool" else []
@@ -22,7 +26,7 @@ def _chat(request):
             "index": n,
             "id": f"call_{n}",
             "type": "function",
-            "function": {"name": tool["function"]["name"], "arguments": '{"key": "4471"}'},
+            "function": {"name": tool["function"]["name"], "arguments": _arguments(tool)},
         }
         for n, tool in enumerate(tools)
     ]

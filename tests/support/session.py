@@ -1,4 +1,4 @@
-"""A server for a whole test session, behind a fixture that any module can import by itself."""
+"""A server for a whole test session, started when a test first needs it."""
 
 from contextlib import ExitStack
 

@@ -1,0 +1,24 @@
+"""HTTP connections to the services that we call ourselves: the control plane and a witness."""
+
+import ipaddress
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import urllib3
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def pool_for(url: urllib3.util.Url, **options: Any) -> urllib3.PoolManager:
+    """Goes through the proxy that the environment names, which urllib3 leaves to its caller."""
+    host, proxy = url.host or "", getproxies().get(url.scheme or "")
+    if not proxy or is_loopback(host) or proxy_bypass(host):
+        return urllib3.PoolManager(**options)
+    login = urllib3.util.parse_url(proxy).auth
+    headers = urllib3.make_headers(proxy_basic_auth=login) if login else None
+    return urllib3.ProxyManager(proxy, proxy_headers=headers, **options)

@@ -1,0 +1,89 @@
+"""Runs each page's examples in order, as a reader would, and follows its links."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sanning_anchor import keygen
+from tests.support.plane import API_KEY, control_plane
+from tests.support.servers import program
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(<!-- tested by (\S+) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
+
+AFTERWARDS = {
+    "tracing.md": """
+from fastapi.testclient import TestClient
+from sanning_anchor import Filters, verify
+
+with TestClient(app) as client:
+    answer = client.post("/claims/7").json()
+assert answer["answer"] == "Approved."
+assert verify("trail", anchorer.public_key, Filters(run=answer["run"], case="7")).records == 15
+assert verify("trail", anchorer.public_key).verdict == "verified"
+""",
+}
+
+
+def is_local(code):
+    """Only our own commands are run. A vendor's, such as `gcloud`, would reach for a cloud."""
+    return all(line.startswith(("sanning-anchor ", "zstd ")) for line in code.splitlines())
+
+
+def script_of(page):
+    lines = []
+    for _, tested_by, language, code in BLOCK.findall(page.read_text()):
+        if tested_by:
+            assert (ROOT / tested_by).exists()
+        elif language == "python":
+            lines.append(code)
+        elif language == "sh" and is_local(code):
+            lines.append(f"__import__('subprocess').run(['bash', '-ec', {code!r}], check=True)")
+    return "\n".join([*lines, AFTERWARDS.get(page.name, "")]).strip()
+
+
+@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run(page, provider, tmp_path):
+    script = script_of(page)
+    if "zstd " in script:
+        program("zstd")
+    if "keygen agent.key >" not in script:
+        keygen(tmp_path / "agent.key")
+    with control_plane() as plane:
+        environment = {
+            **os.environ,
+            "PATH": os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"])),
+            "OPENAI_BASE_URL": provider,
+            "OPENAI_API_KEY": "k",
+            "SANNING_BASE_URL": plane.url,
+            "SANNING_API_KEY": API_KEY,
+        }
+        done = subprocess.run(
+            [sys.executable, "-c", script],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("contrib/**/*.md")],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings
+            ]
