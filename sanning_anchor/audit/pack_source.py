@@ -75,6 +75,9 @@ class PackSource:
     def units(self, selection: Selection) -> Iterable[int]:
         return range(_WHOLE_PACK, len(self._stamps))
 
+    def overlooked(self, selection: Selection, units: list[int]) -> list[int]:
+        return []
+
     def timestamps(self) -> Iterable[tuple[str, Timestamp]]:
         """By the hash of the stamp that each covers."""
         for stamp in self._stamps:

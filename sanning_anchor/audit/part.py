@@ -75,6 +75,9 @@ class Source(Protocol):
     def units(self, selection: Selection) -> Iterable[Unit]:
         """At least those that match."""
 
+    def overlooked(self, selection: Selection, units: list[Unit]) -> list[Unit]:
+        """Those that `units` lacks as they were written while it was being listed."""
+
     def read(self, unit: Unit, depth: Depth) -> Part:
         """Damage is among the part's problems, never an exception."""
 

@@ -138,6 +138,8 @@ def _scan(scan: _Scan, spread: Spread) -> Found:
     units, found = list(scan.source.units(scan.selection)), Found(scan.selection)
     for each in spread.map(scan, units, len(units)):
         found.merge(each)
+    if any(run.holes for run in found.runs.values()):
+        found.merge(scan(scan.source.overlooked(scan.selection, units)))
     return found
 
 

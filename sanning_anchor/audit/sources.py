@@ -12,7 +12,7 @@ from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.protocols import BatchRef, Depth, LogStore, Selection, StoredObject
 from sanning_anchor.storage import plain
-from sanning_anchor.storage.reading import OpenStore, StoreLike, open_existing
+from sanning_anchor.storage.reading import OpenStore, StoreLike, open_existing, overlooked
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class StoreSource:
     def units(self, selection: Selection) -> Iterator[Unit]:
         yield from self.logs.find(selection)
         yield from self.plain_units()
+
+    def overlooked(self, selection: Selection, units: list[Unit]) -> list[Unit]:
+        return overlooked(
+            self.logs, selection, (each for each in units if isinstance(each, BatchRef))
+        )
 
     def plain_units(self) -> list[StoredObject]:
         if self.plain is None:

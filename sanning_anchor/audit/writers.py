@@ -9,6 +9,7 @@ from sanning_anchor.audit.heads import ExpectedHead
 from sanning_anchor.audit.inspection import Sealed
 from sanning_anchor.formats.checkpoint import Checkpoint, Mark
 from sanning_anchor.formats.links import Claim, writers_chain
+from sanning_anchor.formats.times import now
 from sanning_anchor.protocols import Selection
 
 
@@ -24,6 +25,7 @@ class _Writer:
     claim: Claim | None = None
     closing_head: Mark | None = None
     closed: bool = False
+    latest: str = ""
     damaged: bool = False
     starts_earlier: bool = False
     goes_on: bool = False
@@ -37,6 +39,7 @@ class Writers:
         self._findings = findings
         self._writers: dict[str, _Writer] = defaultdict(_Writer)
         self._links: list[ChainLinks] = []
+        self._began = now()
         self._as_of: str | None = None
         self._expected_agents: set[str] = set()
         self.checks_separate_chain_store = False
@@ -90,7 +93,7 @@ class Writers:
 
     def _follow(self, writer: _Writer, checkpoint: Checkpoint, name: str) -> None:
         writer.agent_id, writer.chain_store = checkpoint.agent_id, checkpoint.chain_store
-        writer.closed = checkpoint.final
+        writer.closed, writer.latest = checkpoint.final, checkpoint.interval_end
         previous = checkpoint.previous
         if previous is None:
             return
@@ -126,9 +129,11 @@ class Writers:
         return self._writers[writer_id].goes_on or self.is_live(writer_id)
 
     def is_live(self, writer_id: str | None) -> bool:
-        """Whether it is open, and the expected heads say how much of it must be here."""
+        """Whether it was open when this began, and expected heads say how much must be here."""
         writer = self._writers.get(writer_id or "")
-        if self._as_of is None or writer is None or writer.closed:
+        if self._as_of is None or writer is None:
+            return False
+        if writer.closed and writer.latest <= self._began:
             return False
         is_newer = writer.claim is not None and writer.claim.time >= self._as_of
         return writer.agent_id in self._expected_agents or is_newer

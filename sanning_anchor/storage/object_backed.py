@@ -1,8 +1,11 @@
 """A log store and a chain store in one, over any `ObjectStore`."""
 
 import re
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from sanning_anchor.errors import DamagedError, StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
@@ -112,7 +115,21 @@ class ObjectBackedStore:
 
     def links(self, prefix: str = "") -> Iterator[Link]:
         listed = self.objects.list(keys.CHAINS + prefix)
-        return prefetch(self._link, (each for each in listed if not keys.is_litter(each.key)))
+        numbers: dict[str, array[int]] = defaultdict(lambda: array("Q"))
+        for link in prefetch(self._link, (each for each in listed if not keys.is_litter(each.key))):
+            numbers[link.chain].append(link.number)
+            yield link
+        for chain, seen in numbers.items():
+            yield from self._overlooked(chain, sorted(seen))
+
+    def _overlooked(self, chain: str, seen: list[int]) -> Iterator[Link]:
+        """A listing made during writing can show a link, yet not the one before."""
+        for before, after in pairwise((-1, *seen)):
+            for number in range(before + 1, after):
+                data = self.objects.get(keys.link_key(chain, number), None, MAX_LINK_BYTES)
+                if data is None:
+                    break
+                yield Link(chain, number, data)
 
     def _link(self, stored: StoredObject) -> Link:
         place = keys.link_place(stored.key)

@@ -1,12 +1,12 @@
 """Opens a store that is expected to exist."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from sanning_anchor import plugins
 from sanning_anchor.errors import UsageError
-from sanning_anchor.protocols import ChainStore, LogStore, Selection
+from sanning_anchor.protocols import BatchRef, ChainStore, LogStore, Selection
 from sanning_anchor.redaction import redact
 from sanning_anchor.storage.object_backed import ObjectBackedStore
 from sanning_anchor.storage.plain import PlainLayout
@@ -43,3 +43,11 @@ def open_existing(target: StoreLike, may_be_empty: bool = False) -> Iterator[Ope
             if not (may_be_empty or marker is not None or plain or any(logs.find(Selection()))):
                 raise UsageError(f"there is no store at {redact(str(logs.objects))}")
         yield OpenStore(logs, chains, plain, marker)
+
+
+def overlooked(logs: LogStore, selection: Selection, listed: Iterable[BatchRef]) -> list[BatchRef]:
+    """What a listing missed: one made during writing can show a batch, yet not the one before."""
+    seen = set(listed)
+    last = dict(sorted((ref.writer, ref.number) for ref in seen))
+    earlier = (ref for ref in logs.find(selection) if ref.number < last.get(ref.writer, 0))
+    return [ref for ref in earlier if ref not in seen]

@@ -22,7 +22,7 @@ from sanning_anchor.protocols import (
 from sanning_anchor.storage import plain
 from sanning_anchor.storage.object_backed import ObjectBackedStore
 from sanning_anchor.storage.plain import PlainLayout
-from sanning_anchor.storage.reading import OpenStore, Progress, StoreLike, open_existing
+from sanning_anchor.storage.reading import OpenStore, Progress, StoreLike, open_existing, overlooked
 
 Step = Callable[[], bool | None]
 """Moves one thing. False if it was there already, None if there was nothing to move."""
@@ -92,11 +92,17 @@ def _whole(source: LogStore, ref: BatchRef) -> Batch:
     return batch
 
 
+def _in_order(source: LogStore, selection: Selection) -> list[BatchRef]:
+    refs = list(source.find(selection))
+    refs += overlooked(source, selection, refs) if refs else ()
+    return sorted(refs, key=lambda ref: (ref.writer, ref.number))
+
+
 def _batch_lanes(
     source: LogStore, destination: LogStore, agent: str | None
 ) -> Iterable[Sequence[tuple[str, Step]]]:
     """Each writer's batches go in order, so an interrupted copy has no hole."""
-    refs = sorted(source.find(Selection(agent=agent)), key=lambda ref: ref.number)
+    refs = _in_order(source, Selection(agent=agent))
     if not refs:
         return []
     since = min(ref.start for ref in refs) or None
@@ -230,6 +236,6 @@ def export(
         def step(ref: BatchRef) -> Step:
             return lambda: layout.write(_whole(origin.logs, ref))
 
-        refs = sorted(origin.logs.find(Selection()), key=lambda ref: (ref.writer, ref.number))
+        refs = _in_order(origin.logs, Selection())
         batches = [[(ref.name, step(ref))] for ref in refs]
         return _Mover(jobs, progress).run(batches, _plain_lanes(origin, target))

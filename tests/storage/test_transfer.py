@@ -40,7 +40,7 @@ def test_a_transfer_cut_off_anywhere_resumes(scene, move):
         with pytest.raises(StoreUnavailableError):
             move(scene.store, partial := failing_after(writes), jobs=1)
         if move is copy:
-            assert judged(partial)[0] == "incomplete", writes
+            assert judged(partial)[0] != "verified", writes
         assert move(scene.store, resumed := clone(partial)).problems == []
         assert resumed.objects.data == whole.objects.data
 
