@@ -12,7 +12,7 @@ from sanning_anchor.errors import ConfigurationError, UsageError
 from sanning_anchor.formats.statement import message_for
 from sanning_anchor.protocols import Protection, Selection
 from sanning_anchor.recorder.key import Key
-from sanning_anchor.redaction import describe, redact
+from sanning_anchor.redaction import MASK, describe, looks_like_a_key, redact
 from sanning_anchor.storage.reading import open_existing
 from sanning_anchor.typed import local_path
 
@@ -98,6 +98,8 @@ def _role(url: str) -> str:
 def doctor(url: plugins.Location) -> Diagnosis:
     """Never raises: what goes wrong is the diagnosis's `error`."""
     url = os.fspath(url)
+    if "://" not in url and looks_like_a_key(url) and not os.path.exists(url):
+        return Diagnosis(MASK, error="that looks like a private key; give its file or env://NAME")
     found = Diagnosis(redact(url))
     try:
         found.role = _role(url)

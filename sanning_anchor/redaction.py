@@ -13,6 +13,12 @@ _PARAMETER = re.compile(r"(?<=[?&;#])([^=&;#?]+)=[^&;#]*")
 _HARMLESS_PARAMETERS = frozenset(
     ("api-version", "sslmode", "host", "port", "dbname", "schema", "region", "object")
 )
+_LIKE_A_KEY = re.compile(r"PRIVATEKEY|[0-9a-fA-F]{48}|^[\w+/-]{43}=$|MC4CAQAw")
+
+
+def looks_like_a_key(text: str) -> bool:
+    """People paste a private key itself where its path or variable belongs."""
+    return _LIKE_A_KEY.search(re.sub(r"[\s:\"']", "", text)) is not None
 
 
 def _mask_parameter(match: re.Match[str]) -> str:

@@ -19,7 +19,7 @@ from sanning_anchor.protocols import Depth, Signer
 from sanning_anchor.recorder.delivery import Enrolment
 from sanning_anchor.recorder.key import Key
 from sanning_anchor.recorder.plane import CONNECTIONS, Plane, check_api_key, key_environment
-from sanning_anchor.recorder.trouble import Dependency, until
+from sanning_anchor.retrying import Dependency, until
 from sanning_anchor.storage.prefetch import windowed_map
 from sanning_anchor.storage.reading import Progress, StoreLike
 

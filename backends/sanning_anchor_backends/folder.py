@@ -16,6 +16,7 @@ from sanning_anchor import (
 from sanning_anchor.typed import local_path
 
 _LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOTSUP}
+_NO_FILE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO}
 _BINARY = getattr(os, "O_BINARY", 0)
 # A FIFO planted in a store must not hang its reader.
 _READ = os.O_RDONLY | _BINARY | getattr(os, "O_NONBLOCK", 0)
@@ -105,9 +106,9 @@ class Folder:
                     return file.read(min(status.st_size, length or status.st_size))
             finally:
                 os.close(descriptor)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
         except OSError as error:
+            if error.errno in _NO_FILE:
+                return None
             raise self._error("read", error) from error
 
     def list(self, prefix: str, start: str = "", stop: str = "") -> Iterator[StoredObject]:
@@ -120,14 +121,13 @@ class Folder:
                         key = folder + entry.name
                         if not key.startswith(prefix):
                             continue
-                        if not entry.is_dir():
+                        if not entry.is_dir(follow_symlinks=False):
                             yield StoredObject(key)
                         elif key >= start[: len(key)] and not (stop and key > stop):
                             folders.append(key + "/")
-            except (FileNotFoundError, NotADirectoryError):
-                continue
             except OSError as error:
-                raise self._error("read", error) from error
+                if error.errno not in _NO_FILE:
+                    raise self._error("read", error) from error
 
     def protections(self) -> Iterator[Protection]:
         existing = self.path

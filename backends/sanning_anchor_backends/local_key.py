@@ -7,11 +7,11 @@ from typing import NoReturn
 from nacl.bindings import crypto_sign, crypto_sign_seed_keypair
 
 from sanning_anchor import ConfigurationError
+from sanning_anchor.redaction import looks_like_a_key
 from sanning_anchor.typed import key_bytes, local_path
 
 _MAX_KEY_FILE_BYTES = 65_536
 # Hex, a seed in base64, or the body of a PEM key.
-_LIKE_A_KEY = re.compile(r"PRIVATEKEY|[0-9a-fA-F]{48}|^[\w+/-]{43}=$|MC4CAQAw")
 
 
 class LocalEd25519Signer:
@@ -94,8 +94,7 @@ class LocalEd25519Signer:
 
 
 def _shown(name: str) -> str:
-    """People paste the key itself where its path or variable belongs."""
-    if _LIKE_A_KEY.search(re.sub(r"[\s:\"']", "", name)):
+    if looks_like_a_key(name):
         return "(not shown, as it looks like a key: pass a seed to from_seed_hex())"
     return name
 

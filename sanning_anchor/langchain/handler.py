@@ -20,7 +20,7 @@ from sanning_anchor.langchain.runs import Runs
 from sanning_anchor.per_process import PerProcess
 from sanning_anchor.recorder.anchorer import Anchorer
 from sanning_anchor.recorder.outcome import Outcome
-from sanning_anchor.recorder.trouble import logger
+from sanning_anchor.recorder.warning import logger
 
 _Base = BaseCallbackHandler
 if not TYPE_CHECKING:

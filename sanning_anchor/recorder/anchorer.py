@@ -19,8 +19,9 @@ from sanning_anchor.recorder.outcome import Content, Outcome
 from sanning_anchor.recorder.pipeline import Pipeline
 from sanning_anchor.recorder.settings import Settings, open_settings
 from sanning_anchor.recorder.spool import Leftovers
-from sanning_anchor.recorder.trouble import logger, remaining
+from sanning_anchor.recorder.warning import logger
 from sanning_anchor.recorder.workers import spawn
+from sanning_anchor.retrying import remaining
 
 _MAX_CHAIN_NAME = 256
 

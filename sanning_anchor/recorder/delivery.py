@@ -9,8 +9,8 @@ from sanning_anchor.recorder.key import Key
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
 from sanning_anchor.recorder.plane import CONNECTIONS, Plane, Refusal
-from sanning_anchor.recorder.trouble import Dependency
 from sanning_anchor.recorder.workers import Workers
+from sanning_anchor.retrying import Dependency
 
 MAX_WAITING = 100_000
 _REFUSAL_SECONDS = 1.0

@@ -7,8 +7,8 @@ from sanning_anchor.errors import ConfigurationError, SignerError, SignerUnavail
 from sanning_anchor.formats.ed25519 import is_signed, is_sound_key
 from sanning_anchor.formats.statement import message_for
 from sanning_anchor.protocols import Signer
-from sanning_anchor.recorder.trouble import Dependency, until
 from sanning_anchor.redaction import describe
+from sanning_anchor.retrying import Dependency, until
 
 _START_SECONDS = 2
 

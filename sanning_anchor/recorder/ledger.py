@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 
 from sanning_anchor.recorder.outcome import Outcome
-from sanning_anchor.recorder.trouble import Warnings
+from sanning_anchor.recorder.warning import Warnings
 
 GAP_BUDGET_BYTES = 64 * 2**20
 

@@ -13,8 +13,8 @@ from sanning_anchor.formats.times import from_epoch
 from sanning_anchor.protocols import ChainStore, Link
 from sanning_anchor.recorder.outcome import Content, Outcome
 from sanning_anchor.recorder.pipeline import Pipeline
-from sanning_anchor.recorder.trouble import Dependency, pause, remaining, until
 from sanning_anchor.recorder.workers import Workers
+from sanning_anchor.retrying import Dependency, pause, remaining, until
 
 _REMEMBERED_CHAINS = 4096
 _LOCKS = 64

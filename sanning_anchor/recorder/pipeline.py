@@ -19,9 +19,10 @@ from sanning_anchor.recorder.publisher import Publisher
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.signing import Signing
 from sanning_anchor.recorder.spool import Spool
-from sanning_anchor.recorder.trouble import Dependency, Warnings, remaining
+from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.recorder.writer import Writer
 from sanning_anchor.redaction import describe
+from sanning_anchor.retrying import Dependency, remaining
 
 if TYPE_CHECKING:
     from sanning_anchor.recorder.delivery import Delivery

@@ -23,9 +23,10 @@ from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
 from sanning_anchor.protocols import ChainStore, Link
 from sanning_anchor.recorder.settings import Settings
-from sanning_anchor.recorder.trouble import Dependency, Warnings, pause, remaining
+from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.recorder.workers import Workers, spawn
 from sanning_anchor.redaction import describe
+from sanning_anchor.retrying import Dependency, pause, remaining
 
 HEAD_SECONDS = 10.0
 _WITNESS_SECONDS = 5.0

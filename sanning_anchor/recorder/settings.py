@@ -13,8 +13,9 @@ from sanning_anchor.formats.envelope import Environment
 from sanning_anchor.formats.record import check_identifier
 from sanning_anchor.protocols import ChainStore, LogStore, Witness
 from sanning_anchor.recorder.key import Key
-from sanning_anchor.recorder.trouble import Dependency, is_lasting, logger, until
+from sanning_anchor.recorder.warning import logger
 from sanning_anchor.redaction import describe
+from sanning_anchor.retrying import Dependency, is_lasting, until
 
 if TYPE_CHECKING:
     from sanning_anchor.recorder.plane import Plane

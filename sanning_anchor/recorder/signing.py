@@ -11,8 +11,8 @@ from sanning_anchor.recorder.backlog import BUDGET_BYTES, Backlog
 from sanning_anchor.recorder.key import Key
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
-from sanning_anchor.recorder.trouble import Dependency
 from sanning_anchor.recorder.workers import Workers, spawn
+from sanning_anchor.retrying import Dependency
 
 GATHER_SECONDS = 0.2
 CONCURRENT_SIGNATURES = 64

@@ -10,9 +10,10 @@ from sanning_anchor.plugins import chain_store_beside
 from sanning_anchor.protocols import BatchRef, LogStore, Selection
 from sanning_anchor.recorder.appender import Appender
 from sanning_anchor.recorder.publisher import Publisher
-from sanning_anchor.recorder.trouble import Warnings, is_lasting, pause, remaining
+from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.recorder.workers import spawn
 from sanning_anchor.redaction import describe
+from sanning_anchor.retrying import is_lasting, pause, remaining
 from sanning_anchor.storage.transfer import copy
 
 _STORE_PATIENCE_SECONDS = 2.0
@@ -169,7 +170,7 @@ class Leftovers:
             while not last_try:
                 last_try = self._closing.is_set()
                 try:
-                    for problem in copy(spool, store, agent=agent_id, jobs=1).problems:
+                    for problem in copy(spool, store, agent=agent_id, jobs=1, timeout=0).problems:
                         warnings.warn(f"the spool is damaged: {problem}")
                     return
                 except Exception as error:

@@ -20,8 +20,8 @@ from sanning_anchor.recorder.outcome import Outcome
 from sanning_anchor.recorder.publisher import Publisher
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.spool import Spool
-from sanning_anchor.recorder.trouble import Dependency, remaining, until
 from sanning_anchor.recorder.workers import spawn
+from sanning_anchor.retrying import Dependency, remaining, until
 
 BATCH_RECORDS = 2048
 BATCH_BYTES = 16 * 2**20

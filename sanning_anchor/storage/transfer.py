@@ -1,6 +1,7 @@
 """Copies between stores, and exports to the plain layout. Both can be run again to resume."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from sanning_anchor.protocols import (
     Selection,
     StoredObject,
 )
+from sanning_anchor.retrying import Dependency, until
 from sanning_anchor.storage import plain
 from sanning_anchor.storage.object_backed import ObjectBackedStore
 from sanning_anchor.storage.plain import PlainLayout
@@ -40,7 +42,8 @@ class Transfer:
 class _Mover:
     """Runs lanes side by side, and the steps of each lane in order."""
 
-    def __init__(self, jobs: int, progress: Progress | None) -> None:
+    def __init__(self, jobs: int, timeout: float, progress: Progress | None) -> None:
+        self._timeout = timeout
         self.result = Transfer()
         self._jobs = jobs
         self._progress = progress
@@ -64,12 +67,15 @@ class _Mover:
                     raise
         return self.result
 
+    def patiently(self, step: Step) -> bool | None:
+        return Dependency("store").call(step, until(time.monotonic() + self._timeout))
+
     def _run_lane(self, lane: Sequence[tuple[str, Step]]) -> None:
         for name, step in lane:
             if self._stopped:
                 return
             try:
-                copied, problem = step(), None
+                copied, problem = self.patiently(step), None
             except DamagedError as error:
                 copied, problem = None, f"{name}: {error}"
             with self._lock:
@@ -202,19 +208,24 @@ def copy(
     *,
     agent: str | None = None,
     jobs: int = 8,
+    timeout: float = 30,
     progress: Progress | None = None,
 ) -> Transfer:
-    """Adds to `destination` what it lacks: batches, then the chain store's links."""
+    """Adds to `destination` what it lacks: batches, then the chain store's links.
+
+    A write that is throttled or cut off is retried for `timeout` seconds.
+    """
+    mover = _Mover(jobs, timeout, progress)
     prefix = f"{slug(agent)}/" if agent else ""
     with (
         open_existing(source) as origin,
         open_existing(destination, may_be_empty=True) as target,
     ):
         if origin.plain is None or origin.marker is not None:
-            call_optional(target.logs, "prepare")
+            mover.patiently(lambda: call_optional(target.logs, "prepare"))
         # Read first and written last, so that no head arrives ahead of its batch.
         links = list(origin.chains.links(prefix)) if origin.chains is not None else []
-        return _Mover(jobs, progress).run(
+        return mover.run(
             _batch_lanes(origin.logs, target.logs, agent),
             _plain_lanes(origin, target),
             _link_lanes(links, target.chains, prefix),
@@ -222,7 +233,12 @@ def copy(
 
 
 def export(
-    source: StoreLike, destination: StoreLike, *, jobs: int = 8, progress: Progress | None = None
+    source: StoreLike,
+    destination: StoreLike,
+    *,
+    jobs: int = 8,
+    timeout: float = 30,
+    progress: Progress | None = None,
 ) -> Transfer:
     """Writes every record of `source` in the plain layout, which Sanning's own tools read."""
     with (
@@ -238,4 +254,4 @@ def export(
 
         refs = _in_order(origin.logs, Selection())
         batches = [[(ref.name, step(ref))] for ref in refs]
-        return _Mover(jobs, progress).run(batches, _plain_lanes(origin, target))
+        return _Mover(jobs, timeout, progress).run(batches, _plain_lanes(origin, target))

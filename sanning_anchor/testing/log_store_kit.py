@@ -13,7 +13,7 @@ from sanning_anchor.errors import StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.protocols import Depth, LogStore, Selection
-from sanning_anchor.recorder.trouble import Dependency, until
+from sanning_anchor.retrying import Dependency, until
 from sanning_anchor.testing.samples import SampleWriter, race
 
 ODD_CONTENTS = (

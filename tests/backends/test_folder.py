@@ -1,7 +1,8 @@
 import pytest
 
-from sanning_anchor import FsLogStore
+from sanning_anchor import FsLogStore, verify
 from sanning_anchor.testing import ChainStoreConformance, LogStoreConformance
+from tests.support.trail import KEY, anchorer_on
 
 
 class TestFolder(LogStoreConformance, ChainStoreConformance):
@@ -12,3 +13,13 @@ class TestFolder(LogStoreConformance, ChainStoreConformance):
     @pytest.fixture
     def chain_store(self, log_store):
         return log_store
+
+
+@pytest.mark.parametrize("target", ["planted", ".", "absent"])
+def test_a_planted_symlink_is_a_finding(target, tmp_path):
+    with anchorer_on(tmp_path) as anchorer:
+        anchorer.anchor(content=b"x")
+    (tmp_path / "batches/planted").symlink_to(target)
+    result = verify(tmp_path, KEY)
+    assert (result.verdict, result.records) == ("failed", 1)
+    assert "batches/planted" in result.findings[0].message

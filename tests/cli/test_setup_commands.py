@@ -58,3 +58,8 @@ def test_copy_and_export(office, tmp_path):
 def test_with_no_command_it_lists_them():
     done = cli()
     assert (done.returncode, "bundle" in done.stderr) == (2, True)
+
+
+def test_doctor_does_not_repeat_a_pasted_seed():
+    done = cli("doctor", SEED)
+    assert (done.returncode, SEED in done.stdout + done.stderr) == (1, False)

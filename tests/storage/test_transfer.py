@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from sanning_anchor import StoreUnavailableError, UsageError, copy, export, verify
@@ -38,11 +40,25 @@ def test_a_transfer_cut_off_anywhere_resumes(scene, move):
     move(scene.store, whole := MemoryStore())
     for writes in range(2, len(whole.objects.data), 3):
         with pytest.raises(StoreUnavailableError):
-            move(scene.store, partial := failing_after(writes), jobs=1)
+            move(scene.store, partial := failing_after(writes), jobs=1, timeout=0)
         if move is copy:
             assert judged(partial)[0] != "verified", writes
         assert move(scene.store, resumed := clone(partial)).problems == []
         assert resumed.objects.data == whole.objects.data
+
+
+def test_a_copy_outlasts_throttling(scene):
+    twin, calls = MemoryStore(), itertools.count()
+    put = twin.objects.put_if_absent
+
+    def throttled(key, data):
+        if next(calls) % 4 == 0:
+            raise StoreUnavailableError("slow down")
+        return put(key, data)
+
+    twin.objects.put_if_absent = throttled
+    assert copy(scene.store, twin).problems == []
+    assert twin.objects.data == scene.store.objects.data
 
 
 def test_a_copy_follows_a_store_that_grows(scene):

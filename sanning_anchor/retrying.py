@@ -1,6 +1,5 @@
-"""Retrying, and saying what went wrong without saying it a thousand times."""
+"""Which failures are worth another try, and how soon."""
 
-import logging
 import random
 import time
 from collections.abc import Callable
@@ -17,29 +16,11 @@ from sanning_anchor.redaction import describe
 
 T = TypeVar("T")
 
-logger = logging.getLogger("sanning_anchor")
-
 _PASSING = (StoreUnavailableError, SignerUnavailableError, PlaneUnavailableError)
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
-_QUIET_SECONDS = 30
 # Not the module's generator, which belongs to the agent and may be seeded.
 _jitter = random.SystemRandom()
-
-
-class Warnings:
-    """Logs each distinct warning at most twice a minute."""
-
-    def __init__(self) -> None:
-        self._last_logged: dict[str, float] = {}
-
-    def warn(self, message: str) -> None:
-        now = time.monotonic()
-        if now - self._last_logged.get(message, -_QUIET_SECONDS) >= _QUIET_SECONDS:
-            if len(self._last_logged) > 256:
-                self._last_logged.clear()
-            self._last_logged[message] = now
-            logger.warning("%s", message)
 
 
 def is_lasting(error: Exception) -> bool:

@@ -1,0 +1,23 @@
+"""Says what went wrong without saying it a thousand times."""
+
+import logging
+import time
+
+logger = logging.getLogger("sanning_anchor")
+
+_QUIET_SECONDS = 30
+
+
+class Warnings:
+    """Logs each distinct warning at most twice a minute."""
+
+    def __init__(self) -> None:
+        self._last_logged: dict[str, float] = {}
+
+    def warn(self, message: str) -> None:
+        now = time.monotonic()
+        if now - self._last_logged.get(message, -_QUIET_SECONDS) >= _QUIET_SECONDS:
+            if len(self._last_logged) > 256:
+                self._last_logged.clear()
+            self._last_logged[message] = now
+            logger.warning("%s", message)
