@@ -26,7 +26,7 @@ from langchain_core.runnables import Runnable
 
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.canonical import sha256
-from sanning_anchor.langchain.masking import MASKED, Masking
+from sanning_anchor.langchain.masking import LABELS, MASKED, Masking
 from sanning_anchor.langchain.walk import TAG, Conversion, NeedsCare, Walk, class_name
 
 BINARY = (bytes, bytearray, memoryview)
@@ -108,7 +108,7 @@ def _attributes(walk: Walk, value: Any, depth: int) -> Any:
     names = [*getattr(value, "__dict__", ()), *_slots(type(value))]
     fields = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
     tagged = _object(walk, value, fields, depth + _OBJECT_DEPTH)
-    tagged["fields"] = Masking(set()).of(tagged["fields"])
+    tagged["fields"] = Masking(set()).of(tagged["fields"], LABELS)
     return tagged
 
 
@@ -136,6 +136,15 @@ def _numpy(walk: Walk, value: Any, depth: int) -> Any:
     plain = value.astype(str) if value.dtype.kind in "mM" or value.dtype.char in "gG" else value
     described = {"dtype": str(value.dtype), "shape": value.shape, "values": plain.tolist()}
     return {TAG: "ndarray", **walk.mapping(described, depth)}
+
+
+def _pandas(walk: Walk, value: Any, depth: int) -> Any:
+    """Its `repr` shows only the first and last few rows."""
+    walk.spend(2 * value.size)
+    table = value.to_frame() if value.ndim == 1 else value
+    labels = {"columns": table.columns.tolist(), "index": table.index.tolist()}
+    values = [column.tolist() for _, column in table.items()]
+    return _object(walk, value, {**labels, "values": values}, depth)
 
 
 def _exception(walk: Walk, value: BaseException, depth: int) -> Any:
@@ -219,6 +228,9 @@ def _choose(kind: type) -> Conversion:
     numpy = sys.modules.get("numpy")
     if numpy and issubclass(kind, (numpy.ndarray, numpy.generic)) and kind is not numpy.float64:
         return _numpy
+    pandas = sys.modules.get("pandas")
+    if pandas and issubclass(kind, (pandas.DataFrame, pandas.Series)):
+        return _pandas
     if not issubclass(kind, (type, Runnable, enum.Enum)) and (names := _declared_fields(kind)):
         return _named_fields(names)
     for base, conversion in _BY_BASE:

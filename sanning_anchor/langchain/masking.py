@@ -9,6 +9,8 @@ from sanning_anchor.langchain.walk import TAG
 from sanning_anchor.redaction import MASK
 
 MASKED = {TAG: "masked"}
+LABELS = ("env", "header", "uri", "url")
+"""Names that, with text under them, are a user's own labels unless they configure a model."""
 
 _WORDS = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
 _SECRET_NAME = re.compile(
@@ -80,6 +82,11 @@ def _is_schema(value: dict[str, Any]) -> bool:
     return type(members) is dict and all(type(each) in (dict, bool) for each in members.values())
 
 
+def _is_pair(item: object) -> bool:
+    """A list of pairs stands for a dict, as the `items` of a tagged one do."""
+    return type(item) is list and len(item) == 2
+
+
 class Masking:
     """Works in place on a walked value, and notes in `secrets` what it took out."""
 
@@ -88,14 +95,12 @@ class Masking:
     def __init__(self, secrets: set[str]) -> None:
         self._secrets = secrets
 
-    def of(self, value: Any) -> Any:
+    def of(self, value: Any, labels: tuple[str, ...] = ()) -> Any:
         kind = type(value)
         if kind is dict:
-            return self._dict(value)
+            return self._dict(value, labels)
         if kind is list:
-            if len(value) == 2 and type(value[0]) is str and is_secret_name(value[0]):
-                return [value[0], self._member(_role(value[0]), value[1])]
-            return [self.of(item) for item in value]
+            return [self._pair(*item) if _is_pair(item) else self.of(item) for item in value]
         if kind is str and len(value) > 11:
             if "://" in value:
                 return self._url(value, strict=False)
@@ -103,17 +108,15 @@ class Masking:
                 return self._hide(value)
         return value
 
-    def _dict(self, value: dict[str, Any]) -> dict[str, Any]:
+    def _pair(self, name: object, item: Any) -> list[Any]:
+        role = _role(name) if type(name) is str else _PLAIN
+        return [self.of(name), self._member(role, item)]
+
+    def _dict(self, value: dict[str, Any], labels: tuple[str, ...]) -> dict[str, Any]:
         if "properties" in value and _is_schema(value):
             return value
-        if value.get(TAG) == "dict":
-            value["items"] = [
-                [key, self._member(_role(key) if type(key) is str else _Role.PLAIN, item)]
-                for key, item in value["items"]
-            ]
-            return value
         for name, item in value.items():
-            if (role := _role(name)) is not _PLAIN:
+            if (role := _role(name)) is not _PLAIN and not (name in labels and type(item) is str):
                 value[name] = self._member(role, item)
             elif type(item) is not int:
                 value[name] = self.of(item)

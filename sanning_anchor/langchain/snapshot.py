@@ -5,8 +5,9 @@ from typing import Any
 
 import orjson
 
+from sanning_anchor.errors import UsageError
 from sanning_anchor.langchain.conversions import CONVERSIONS
-from sanning_anchor.langchain.masking import Masking, is_secret_name
+from sanning_anchor.langchain.masking import LABELS, Masking, is_secret_name
 from sanning_anchor.langchain.walk import CarefulWalk, NeedsCare, Walk, class_name
 
 _CONFIGURATION = frozenset(("serialized", "metadata", "invocation_params", "options"))
@@ -26,13 +27,15 @@ class Snapshots:
         """Strict JSON in UTF-8, whatever is given. Raises only past the limits on size."""
         try:
             return self._encode(Walk(CONVERSIONS, self.files), given)
-        except (NeedsCare, orjson.JSONEncodeError):
-            return self._encode(CarefulWalk(CONVERSIONS, self.files), given)
+        except (NeedsCare, orjson.JSONEncodeError, UsageError):
+            # The quick walk may have passed a limit only by going round a cycle.
+            pass
+        return self._encode(CarefulWalk(CONVERSIONS, self.files), given)
 
     def _encode(self, walk: Walk, given: dict[str, Any]) -> bytes:
         frozen = walk.mapping(given, 0)
         for name in _CONFIGURATION.intersection(frozen):
-            frozen[name] = self._masking.of(frozen[name])
+            frozen[name] = self._masking.of(frozen[name], LABELS if name == "metadata" else ())
         if "error" in frozen:
             if "response" in frozen:
                 self._mask_transport(frozen["response"])

@@ -82,11 +82,13 @@ class Walk:
 class CarefulWalk(Walk):
     """Also finds cycles, and tags what JSON would change or refuse."""
 
-    __slots__ = ("_ancestors",)
+    __slots__ = ("_earliest", "_open")
 
     def __init__(self, conversions: dict[type, Conversion], files: dict[bytes, Any]) -> None:
         super().__init__(conversions, files)
-        self._ancestors: set[int] = set()
+        self._open: dict[int, tuple[int, object]] = {}
+        """By id, in order: what is being written, and what leads back to something that is."""
+        self._earliest = 0
 
     def value(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -97,15 +99,21 @@ class CarefulWalk(Walk):
             return value if _is_unicode(value) else _string_with_surrogates(value)
         if kind is int:
             return value if abs(value) <= MAX_SAFE_INTEGER else _large_integer(value)
-        if id(value) in self._ancestors:
+        if id(value) in self._open:
+            self._earliest = min(self._earliest, self._open[id(value)][0])
             return {TAG: "cycle", "class": class_name(kind)}
         if depth > MAX_DEPTH:
             return {TAG: "too_deep", "class": class_name(kind)}
-        self._ancestors.add(id(value))
+        outer, position = self._earliest, len(self._open)
+        self._earliest = position
+        self._open[id(value)] = position, value
         try:
             return self.conversions[kind](self, value, depth)
         finally:
-            self._ancestors.remove(id(value))
+            # Tarjan's rule: a web of objects is written once, not once for each path through it.
+            while self._earliest == position < len(self._open):
+                self._open.popitem()
+            self._earliest = min(outer, self._earliest)
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:
         copy = value.copy()
@@ -131,7 +139,10 @@ def readable(text: str) -> str:
 
 
 def _is_unicode(text: str) -> bool:
-    return text.isascii() or _SURROGATE.search(text) is None
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
 
 
 def _string_with_surrogates(text: str) -> dict[str, Any]:

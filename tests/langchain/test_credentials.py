@@ -42,6 +42,9 @@ MODELS = {
     "extra query": lambda url: openai(url).bind(extra_query={"anything": SECRET}),
     "extra body": lambda url: openai(url, extra_body={"vendor": [{"apiKey": SECRET, 1: 2}]}),
     "model kwargs": lambda url: openai(url, model_kwargs={"aws_secret_access_key": SECRET}),
+    "pairs": lambda url: openai(url, extra_body={"vendor": [("api_key", SECRET)]}),
+    "label": lambda url: openai(url, metadata={"url": f"https://h/?token={SECRET}"}),
+    "environment": lambda url: openai(url, metadata={"env": {"ANYTHING": SECRET}}),
     "unnamed key": lambda url: openai(url, model_kwargs={"user": f"sk-{SECRET}"}),
     "url password": lambda url: openai(url.replace("://", f"://user:{SECRET}@")),
     "url user token": lambda url: openai(url.replace("://", f"://{SECRET}@")),
@@ -96,6 +99,8 @@ def test_what_is_no_credential_stays(provider, anchorer, store):
 
     model = openai(provider, max_tokens=50, default_headers={"X-Team": SECRET}).bind_tools([redeem])
     metadata = {"source": "https://docs.test/a?page=2", "query": "flood", "cache_key": "c1"}
+    metadata |= {"env": "production", "url": "https://a.test/CLM-2027-000004471?page=2"}
+    metadata |= {"columns": ["key", "question"]}
     record(anchorer, model, f"my token is sk-{SECRET}", {"metadata": metadata})
     start = stored_steps(store, "chat_model_start")[0].value
     assert start["invocation_params"]["max_completion_tokens"] == 50

@@ -155,6 +155,30 @@ def test_cycles_and_depth_get_markers():
     assert "too_deep" in str(recorded(functools.reduce(lambda x, _: {1: Claim(x)}, range(500), 0)))
 
 
+def test_a_large_value_in_a_cycle_counts_once():
+    state = {"documents": ["x" * 5_000_000]}
+    state["self"] = state
+    assert recorded(state) == {**state, "self": tag("cycle", **{"class": "dict"})}
+
+
+def test_a_web_of_objects_is_written_once():
+    web = [{"id": f"node-{n}"} for n in range(8)]
+    for node in web:
+        node["peers"] = list(web)
+    first, again = recorded([web[0], web[0]])
+    assert first == again
+    assert [str(first).count(node["id"]) for node in web] == [1] * 8
+
+
+def test_a_table_keeps_every_row():
+    pandas = pytest.importorskip("pandas")
+    rows = list(range(500))
+    table = pandas.DataFrame({"id": rows, "amount": float("nan")})
+    whole, column = (each["fields"] for each in recorded([table, table["id"]]))
+    assert whole == {"columns": ["id", "amount"], "index": rows, "values": [rows, [NAN] * 500]}
+    assert column == {"columns": ["id"], "index": rows, "values": [rows]}
+
+
 def test_the_value_is_the_one_at_the_callback(anchorer, store):
     record(anchorer, RunnableLambda(lambda state: state["seen"].append("later")), {"seen": []})
     assert stored_steps(store)[0].value["inputs"] == {"seen": []}
