@@ -1,20 +1,22 @@
 """Finds the files that a tool's result says it has. Nothing is picked out of prose."""
 
 import ast
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import orjson
 from langchain_core.messages import ToolMessage
 
 from sanning_anchor.langchain.conversions import BINARY
 
 _MAX_PATH = 4096
-_MAX_DESCRIPTION = 2**20
-_REPR_START = re.compile(r"[\[(]?(\{'|[A-Za-z_][\w.]*\(\w+=)|\w+=")
-_BETWEEN_FIELDS = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<!,) (?=\w+=)""")
+_MAX_REPR = 2**20
+_REPR_START = re.compile(r"[\[(]?(\{'|[A-Za-z_][\w.<>]*\(\w+=)|(?P<bare>\w+=)")
+_NOT_PYTHON = re.compile(
+    r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|<(?:[^<>]|<[^<>]*>)*+>|(?<!,) (?=\w+=)"""
+)
 
 
 class DeclaredFile(NamedTuple):
@@ -64,6 +66,13 @@ def _in_message(artifact: object, content: object) -> Iterator[DeclaredFile]:
             yield from _one(item, needs_name=False)
     if isinstance(content, str):
         yield from _whole(content)
+    elif isinstance(content, list):
+        for block in content:
+            # MCP tools wrap their whole result in one block of text.
+            if len(content) == 1 and isinstance(block, dict) and block.get("type") == "text":
+                yield from _whole(block.get("text"))
+            else:
+                yield from _object(block, needs_name=True)
 
 
 def _whole(result: object) -> Iterator[DeclaredFile]:
@@ -73,10 +82,10 @@ def _whole(result: object) -> Iterator[DeclaredFile]:
         return
     if result.startswith(("b'", 'b"', "bytearray(b")):
         yield from _bytes_in_repr(result)
-    elif len(result) <= _MAX_DESCRIPTION and "path" in result and "name" in result:
+    elif "path" in result and "name" in result:
         try:
-            parsed = orjson.loads(result)
-        except ValueError:
+            parsed = json.loads(result)
+        except (ValueError, RecursionError):
             parsed = _fields_in_repr(result)
         for item in parsed if isinstance(parsed, list) else (parsed,):
             yield from _object(item, needs_name=True)
@@ -104,14 +113,15 @@ def _bytes_in_repr(text: str) -> Iterator[DeclaredFile]:
 
 
 def _fields_in_repr(text: str) -> object:
-    if "\n" in text or not _REPR_START.match(text):
+    if len(text) > _MAX_REPR or "\n" in text or not (start := _REPR_START.match(text)):
         return None
-    # A pydantic model prints as its fields with spaces between them.
-    return _fields(_expression(text) or _expression(f"_({_BETWEEN_FIELDS.sub(_comma, text)})"))
+    source = _NOT_PYTHON.sub(_as_python, text)
+    return _fields(_expression(f"_({source})" if start["bare"] else source))
 
 
-def _comma(match: re.Match[str]) -> str:
-    return ", " if match[0] == " " else match[0]
+def _as_python(match: re.Match[str]) -> str:
+    """A pydantic model prints its fields with spaces between; an enum or local class has `<…>`."""
+    return {" ": ", ", "<": "_"}.get(match[0][0], match[0])
 
 
 def _fields(node: ast.expr | None) -> object:

@@ -60,14 +60,17 @@ class FileReader:
             )
 
     def records(self, files: Iterable[DeclaredFile], snapshots: Snapshots) -> Iterator[FileRecord]:
-        seen = set()
+        seen: dict[str, set[str | None]] = {}
         for position, file in enumerate(files):
             located = None if file.path is None else self._locate(file.path)
             if file.only_if_it_exists and not os.path.isfile(located or ""):
                 continue
-            if located is not None and file.name is None and located in seen:
-                continue
-            seen.add(located)
+            if located is not None:
+                # A message may name one file twice, as its artifact and as its text.
+                names = seen.setdefault(str(PurePath(located)), set())
+                if names and (file.name is None or file.name in names):
+                    continue
+                names.add(file.name)
             path = file.path or ""
             name = file.name or PurePath(path).name or path or f"artifact-{position}"
             described = known(name=text(name[:1024]), path=text(path))

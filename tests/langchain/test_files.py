@@ -1,6 +1,7 @@
 import base64
 import dataclasses
 import hashlib
+import http
 import os
 from pathlib import Path
 
@@ -28,6 +29,15 @@ class Report:
 class ReportModel(pydantic.BaseModel):
     name: str
     path: Path
+
+
+def local_report():
+    @dataclasses.dataclass
+    class Local:
+        name: str
+        path: str
+
+    return Local("a <b> c", "out.csv")
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +80,10 @@ def files_of(anchorer, store, no_warnings):
         [{"name": "report", "path": "./out.csv"}],
         Report("the report's", Path("out.csv")),
         ReportModel(name="a name=x", path=Path("out.csv")),
+        local_report(),
+        {"name": "report", "path": Path("out.csv"), "status": http.HTTPStatus.OK},
+        {"name": "\udce9", "path": "out.csv", "mean": float("nan"), "text": "x" * 2**20},
+        [{"type": "file", "name": "report", "path": "out.csv"}],
     ],
 )
 def test_every_shape_gives_one_record(result, how, files_of, store):
@@ -93,6 +107,16 @@ def test_a_list_of_artifacts(files_of):
         "sha256": HASH,
     }
     assert second.metadata["artifact"]["byte_length"] == 0
+
+
+def test_a_lone_block_of_text_is_the_whole_result(files_of):
+    block = {"type": "text", "text": "out.csv"}
+    assert (len(files_of([block], "agent")), files_of([block, block], "agent")) == (1, [])
+
+
+def test_a_file_in_both_text_and_artifact_counts_once(files_of):
+    text, artifact = '{"name": "a", "path": "./out.csv"}', {"name": "a", "path": "out.csv"}
+    assert len(files_of(ToolMessage(text, artifact=artifact, tool_call_id="c"), "direct")) == 1
 
 
 def test_a_command_counts_only_its_own_message(files_of):
