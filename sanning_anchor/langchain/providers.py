@@ -31,13 +31,19 @@ _ENDPOINT_ARGUMENTS = (
     *("endpoint_url", "api_endpoint", "endpoint", "base_url", "openai_api_base"),
 )
 
-# For a client that shows no endpoint, by its package: the variable that it reads, and its default.
-_DEFAULTS = {
-    "openai": ("OPENAI_BASE_URL", "api.openai.com"),
-    "anthropic": ("ANTHROPIC_BASE_URL", "api.anthropic.com"),
-    "groq": ("GROQ_BASE_URL", "api.groq.com"),
-    "mistralai": ("MISTRAL_BASE_URL", "api.mistral.ai"),
-    "cohere": ("CO_API_URL", "api.cohere.com"),
+_BEDROCK = (
+    ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_ENDPOINT_URL"),
+    "bedrock-runtime.region.amazonaws.com",
+)
+# For a client that shows no endpoint, by its package or class: its variables, and its default.
+_DEFAULTS: dict[str, tuple[tuple[str, ...], str]] = {
+    "openai": (("OPENAI_BASE_URL",), "api.openai.com"),
+    "anthropic": (("ANTHROPIC_BASE_URL",), "api.anthropic.com"),
+    "mistralai": (("MISTRAL_BASE_URL",), "api.mistral.ai"),
+    "ChatGroq": (("GROQ_BASE_URL",), "api.groq.com"),
+    "ChatCohere": (("CO_API_URL",), "api.cohere.com"),
+    "ChatBedrock": _BEDROCK,
+    "ChatBedrockConverse": _BEDROCK,
 }
 
 
@@ -65,5 +71,5 @@ def provider_of(serialized: Mapping[str, Any], parameters: Mapping[str, Any]) ->
     path = serialized.get("id")
     if arguments is None or not isinstance(path, list) or len(path) < 2:
         return None
-    variable, default = _DEFAULTS.get(str(path[-2]), ("", ""))
-    return _provider_at(os.environ.get(variable) or default) if default else None
+    variables, default = _DEFAULTS.get(str(path[-2])) or _DEFAULTS.get(str(path[-1]), ((), ""))
+    return _provider_at(next(filter(None, map(os.environ.get, variables)), default))

@@ -134,6 +134,26 @@ def test_other_clients_providers(make, name, anchorer, store, monkeypatch):
     assert provider_of(make(), anchorer, store, monkeypatch) == name
 
 
+@pytest.mark.parametrize(
+    ("path", "variable", "name"),
+    [
+        ("langchain_groq.chat_models.ChatGroq", "GROQ_BASE_URL", "groq"),
+        ("langchain_aws.chat_models.ChatBedrockConverse", "AWS_ENDPOINT_URL", "aws.bedrock"),
+        ("langchain.chat_models.bedrock.ChatBedrock", "AWS_ENDPOINT_URL", "aws.bedrock"),
+    ],
+)
+def test_the_default_endpoints_of_other_packages(
+    path, variable, name, anchorer, store, monkeypatch
+):
+    serialized = {"id": path.split("."), "kwargs": {}}
+    with AnchorCallbackHandler(anchorer) as handler:
+        for endpoint in ("", "http://127.0.0.1:9"):
+            monkeypatch.setenv(variable, endpoint)
+            handler.on_chat_model_start(serialized, [], run_id=uuid.uuid4())
+    found = [step.metadata.get("gen_ai") for step in stored_steps(store, "chat_model_start")]
+    assert found == [{"provider": {"name": name}}, None]
+
+
 @pytest.mark.parametrize("record_names", [True, False])
 def test_names_case_and_thread(record_names, anchorer, store):
     thread = uuid.uuid4()
