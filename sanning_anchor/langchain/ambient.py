@@ -1,7 +1,7 @@
 """Recording with no `callbacks=`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -37,8 +37,10 @@ def _attached(handler: AnchorCallbackHandler) -> Iterator[None]:
     try:
         yield
     finally:
-        var_child_runnable_config.reset(configured)
-        hook.reset(hooked)
+        # An abandoned generator leaves its block in another context, with nothing to undo there.
+        with suppress(ValueError):
+            var_child_runnable_config.reset(configured)
+            hook.reset(hooked)
 
 
 class recording:

@@ -28,7 +28,7 @@ def is_collecting() -> bool:
 class PutOff:
     def __init__(self) -> None:
         self._actions: deque[Callable[[], object]] = deque()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def add(self, action: Callable[[], object]) -> None:
         self._actions.append(action)

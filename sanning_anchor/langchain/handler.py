@@ -84,6 +84,10 @@ class AnchorCallbackHandler(_Base):
     def close(self, raise_on_gaps: bool = True) -> list[Outcome]:
         """Closes open runs, waits for this handler's records, and returns the results."""
         runs = self._runs.get()
+        if is_collecting():
+            # The block was in a generator that has been abandoned.
+            runs.put_off.add(partial(self.close, raise_on_gaps=False))
+            return self.results
         runs.close_all()
         runs.pipeline.settle(self.results)
         return self._report(raise_on_gaps)
@@ -98,6 +102,8 @@ class AnchorCallbackHandler(_Base):
     def _report(self, raise_on_gaps: bool) -> list[Outcome]:
         results = self.results
         if gaps := [outcome for outcome in results if outcome.is_gap]:
+            if self._guard:
+                self._guard.note(gaps)
             message = f"{len(gaps)} of {len(results)} records are not in the trail: {gaps[0].error}"
             if raise_on_gaps:
                 raise IncompleteTrailError(message, gaps)

@@ -1,5 +1,8 @@
 """The runs that a handler has open, and the records that their steps become."""
 
+from uuid import UUID
+from weakref import WeakKeyDictionary
+
 from sanning_anchor.formats.steps import PREFIX, RunStatus
 from sanning_anchor.langchain import promoted
 from sanning_anchor.langchain.collector import PutOff
@@ -13,6 +16,7 @@ from sanning_anchor.recorder.run_chain import RunChain
 from sanning_anchor.redaction import describe
 
 _MODEL_STARTS = ("chat_model_start", "llm_start")
+_QUICK_TO_PARSE = 2**16
 
 
 class _Run:
@@ -65,12 +69,14 @@ class Runs:
         self.put_off = PutOff()
         self.steps: dict[object, Step] = {}
         """Ended steps stay until their run is over, as a child may start after its parent's end."""
+        self._roots: WeakKeyDictionary[object, Step] = WeakKeyDictionary()
+        """While LangChain holds a root's id it may yet report an error, even after the end."""
         self._case_id = case_id
         self._files = files
         self._record_names = record_names
         self._gen_ai: Fields = {"agent": {"version": agent_version}} if agent_version else {}
 
-    def _step(self, run_id: object, parent_run_id: object) -> Step:
+    def _step(self, event: str, run_id: object, parent_run_id: object) -> Step:
         """A step whose parent this handler never met is a root."""
         step = self.steps.get(run_id)
         if step is not None:
@@ -79,12 +85,16 @@ class Runs:
         step_id = str(run_id)
         if parent is not None:
             step = Step(parent.run, step_id, parent.id, self._gen_ai)
+        elif event.endswith("_error") and run_id in self._roots:
+            return self._roots[run_id]
         else:
             run = _Run(RunChain(self.pipeline, step_id, self._case_id, self.results))
             step = Step(
                 run, step_id, None if parent_run_id is None else str(parent_run_id), self._gen_ai
             )
             run.root = dict(step.linkage)
+            if isinstance(run_id, UUID):
+                self._roots[run_id] = step
         step.run.step_ids.append(run_id)
         self.steps[run_id] = step
         return step
@@ -122,14 +132,17 @@ class Runs:
         if event != "tool_end":
             return False
         try:
-            return any(files_in(given["outputs"], None))
+            result = given["outputs"]
+            said = getattr(result, "content", result)
+            is_long = isinstance(said, str) and len(said) > _QUICK_TO_PARSE
+            return is_long or any(files_in(result, None))
         except Exception:
             return True
 
     def record(self, event: str, given: Fields) -> list[Outcome]:
         """Returns the outcomes that it added. Never raises: a fault of its own is a gap."""
         try:
-            step = self._step(given.pop("run_id"), given.pop("parent_run_id", None))
+            step = self._step(event, given.pop("run_id"), given.pop("parent_run_id", None))
             if event.endswith("_start"):
                 return self._start(step, event, given)
             # An agent's action ends nothing, unless it is all that is known of its run.

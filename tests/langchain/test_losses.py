@@ -200,6 +200,17 @@ def test_a_bug_in_a_callback_is_a_gap(given, fail_closed, store):
     assert kinds(verify(store, KEY)) == {"lost"}
 
 
+def test_fail_closed_on_a_record_lost_at_close(store):
+    store.refuse_records_of("run_closed")
+    with anchorer_on(store, fail_closed=True) as anchorer:
+        handler = AnchorCallbackHandler(anchorer)
+        handler.on_chain_start({}, {}, run_id="never ends")
+        handler.close(raise_on_gaps=False)
+        with pytest.raises(IncompleteTrailError, match="construct a new handler"):
+            run(Scripted(), "hello", handler, "sync")
+    assert stored_steps(store, "chat_model_start") == []
+
+
 def test_fail_closed_returns_only_once_stored(store):
     seen = []
     with anchorer_on(store, fail_closed=True) as anchorer:

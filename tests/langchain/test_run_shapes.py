@@ -291,3 +291,44 @@ def test_a_stream_that_is_collected_in_the_middle_of_a_callback(anchorer, store,
     assert not worker.is_alive()
     handler.close()
     assert sorted(endings(store)) == [("completed",), ("failed", "GeneratorExit")]
+
+
+def test_a_block_that_is_left_by_the_collector(anchorer, store):
+    def respond():
+        with AnchorCallbackHandler(anchorer) as handler:
+            yield from agent_with().stream(QUESTION, {"callbacks": [handler]})
+
+    cycle = [respond()]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    eventually(lambda: endings(store) == [("failed", "GeneratorExit")])
+
+
+def test_a_recording_in_an_abandoned_async_generator(anchorer, store):
+    async def respond():
+        async with recording(anchorer) as handler:
+            handler.on_chain_start({}, {}, run_id=uuid.uuid4())
+            yield
+
+    async def disconnect():
+        await anext(respond())
+        await asyncio.to_thread(eventually, lambda: endings(store))
+
+    asyncio.run(disconnect())
+    assert endings(store) == [("unknown",)]
+
+
+def test_an_error_after_the_roots_end_closes_nothing_again(anchorer, store):
+    class Neighbour(BaseCallbackHandler):
+        raise_error = True
+
+        def on_chain_end(self, outputs, parent_run_id=None, **given):
+            return parent_run_id or fail()
+
+    with AnchorCallbackHandler(anchorer) as handler, pytest.raises(ValueError, match="private"):
+        agent_with().invoke(QUESTION, {"callbacks": [handler, Neighbour()]})
+    steps = stored_steps(store)
+    assert [step.type for step in steps[-3:]] == ["chain_end", "run_closed", "chain_error"]
+    assert [step.metadata["run"]["seq"] for step in steps] == list(range(16))
