@@ -2,9 +2,12 @@
 
 import ipaddress
 from typing import Any
+from urllib.parse import unquote
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
+
+from sanning_anchor.errors import ConfigurationError
 
 
 def is_loopback(host: str) -> bool:
@@ -19,6 +22,13 @@ def pool_for(url: urllib3.util.Url, **options: Any) -> urllib3.PoolManager:
     host, proxy = url.host or "", getproxies().get(url.scheme or "")
     if not proxy or is_loopback(host) or proxy_bypass(host):
         return urllib3.PoolManager(**options)
-    login = urllib3.util.parse_url(proxy).auth
-    headers = urllib3.make_headers(proxy_basic_auth=login) if login else None
-    return urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    try:
+        login = urllib3.util.parse_url(proxy).auth
+        headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
+        return urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
+    except ValueError:
+        # urllib3's own message may quote the password.
+        raise ConfigurationError(
+            f"{url.scheme}_proxy must be like http://user:password@host:port, percent-encoded"
+        ) from None

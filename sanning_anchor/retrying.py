@@ -23,7 +23,7 @@ _LONGEST_PAUSE_SECONDS = 0.5
 _jitter = random.SystemRandom()
 
 
-def is_lasting(error: Exception) -> bool:
+def is_lasting(error: BaseException) -> bool:
     """A plugin's own exception says nothing either way, so it gets the benefit of the doubt."""
     return isinstance(error, AnchorError) and not isinstance(error, _PASSING)
 
@@ -40,7 +40,7 @@ class Dependency:
         self.name = name
         self.error: str | None = None
 
-    def explain(self, error: Exception) -> str:
+    def explain(self, error: BaseException) -> str:
         """Calls to a store or the plane sign things on the way."""
         name = "signer" if isinstance(error, SignerError) else self.name
         return f"the {name} failed: {describe(error)}"

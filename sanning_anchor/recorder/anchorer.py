@@ -16,7 +16,7 @@ from sanning_anchor.plugins import Location
 from sanning_anchor.protocols import ChainStore, LogStore, Signer, Witness
 from sanning_anchor.recorder.named_chains import NamedChains
 from sanning_anchor.recorder.outcome import Content, Outcome
-from sanning_anchor.recorder.pipeline import Pipeline
+from sanning_anchor.recorder.pipeline import INTERRUPTED, Pipeline
 from sanning_anchor.recorder.settings import Settings, open_settings
 from sanning_anchor.recorder.spool import Leftovers
 from sanning_anchor.recorder.warning import logger
@@ -157,16 +157,19 @@ class Anchorer:
         hashed = Content.of(bytes(content))
 
         pipeline = self._pipeline()
+        named_chains = self._resources.named_chains.get() if chain else None
         pipeline.make_room()
         deadline = time.monotonic() + self._settings.timeout
         outcome = Outcome(event_type, None, case_id)
         outcome.build(self._settings.agent_id, hashed, encoded, record.GENESIS, None)
         error = None
-        if chain is not None and not pipeline.closed:
-            error = self._resources.named_chains.get().link(
-                outcome, hashed, encoded, chain, deadline
-            )
-        pipeline.submit(outcome, error)
+        try:
+            if chain and named_chains and pipeline.expect(outcome):
+                error = named_chains.link(outcome, hashed, encoded, chain, deadline)
+            pipeline.submit(outcome, error)
+        except BaseException:
+            pipeline.submit(outcome, INTERRUPTED)
+            raise
         pipeline.settle([outcome], remaining(deadline))
         if outcome.is_gap and self.fail_closed:
             raise IncompleteTrailError(

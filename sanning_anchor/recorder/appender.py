@@ -10,7 +10,7 @@ from sanning_anchor.recorder.workers import Workers
 
 _HUNG_CALLS = 8
 
-_Answers = SimpleQueue[Exception | None]
+_Answers = SimpleQueue[BaseException | None]
 
 
 class Appender:
@@ -40,7 +40,7 @@ class Appender:
     def _attempt(self, batch: Batch, answers: _Answers) -> None:
         try:
             self._store.append(batch)
-        except Exception as error:
+        except BaseException as error:
             answers.put(error)
         else:
             answers.put(None)

@@ -3,6 +3,7 @@
 import time
 
 from sanning_anchor.recorder.outcome import Outcome
+from sanning_anchor.retrying import Dependency
 
 SLOW_DOWN_RECORDS = 8192
 SLOW_DOWN_BYTES = 64 * 2**20
@@ -17,7 +18,9 @@ class Backlog:
     The stage changes this under its own lock; callers only glance at it.
     """
 
-    def __init__(self, can_stall: bool = True) -> None:
+    def __init__(self, dependency: Dependency, timeout: float, can_stall: bool = True) -> None:
+        self.dependency = dependency
+        self._timeout = timeout
         self._can_stall = can_stall
         self.in_hand = 0
         """The bytes being worked on. A large write is not a stall."""
@@ -43,16 +46,21 @@ class Backlog:
     def progressed(self, took: float) -> None:
         """A stage whose calls take long is given longer before it counts as stuck."""
         self._waiting_since = time.monotonic()
-        self._patience = max(STALL_SECONDS, 3 * took)
+        self._patience = max(STALL_SECONDS, min(3 * took, self._timeout))
         self._last_failed = False
 
-    def is_stuck(self) -> bool:
-        patience = self._patience + self.in_hand / _SLOWEST_BYTES_A_SECOND
+    def _is_stuck(self) -> bool:
+        patience = STALL_SECONDS if self.dependency.error else self._patience
+        patience += self.in_hand / _SLOWEST_BYTES_A_SECOND
         overdue = time.monotonic() - self._waiting_since > patience
         return self._can_stall and self.records > 0 and (self._last_failed or overdue)
 
-    def is_behind(self) -> bool:
-        return self.records > SLOW_DOWN_RECORDS or self.bytes > SLOW_DOWN_BYTES
+    def is_worth_waiting_for(self) -> bool:
+        behind = self.records > SLOW_DOWN_RECORDS or self.bytes > SLOW_DOWN_BYTES
+        return behind and not self._is_stuck()
 
-    def is_full(self) -> bool:
-        return self.bytes > BUDGET_BYTES and self.is_stuck()
+    def refusal(self) -> str | None:
+        """Why the stage takes no more, if it does not."""
+        if self.bytes > BUDGET_BYTES and self._is_stuck():
+            return f"{BUDGET_BYTES >> 20} MiB already wait for the {self.dependency.name}"
+        return None

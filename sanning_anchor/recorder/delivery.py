@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 from sanning_anchor.errors import PlaneError, PlaneUnavailableError
+from sanning_anchor.recorder.backlog import Backlog
 from sanning_anchor.recorder.key import Key
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
@@ -12,7 +13,6 @@ from sanning_anchor.recorder.plane import CONNECTIONS, Plane, Refusal
 from sanning_anchor.recorder.workers import Workers
 from sanning_anchor.retrying import Dependency
 
-MAX_WAITING = 100_000
 _REFUSAL_SECONDS = 1.0
 
 
@@ -55,35 +55,42 @@ class Enrolment:
 class Delivery:
     """Has threads of its own, so a slow plane never delays the log store."""
 
-    def __init__(self, enrolment: Enrolment, ledger: Ledger) -> None:
+    def __init__(self, enrolment: Enrolment, ledger: Ledger, timeout: float) -> None:
         self._enrolment = enrolment
         self._ledger = ledger
-        self.plane = Dependency("control plane")
+        self._plane = Dependency("control plane")
+        self.backlog = Backlog(self._plane, timeout)
+        self._lock = threading.Lock()
         self._workers = Workers("plane", CONNECTIONS)
         self._workers.start()
 
     def add(self, outcomes: list[Outcome], more_soon: bool = False) -> None:
-        if self._workers.unfinished > MAX_WAITING:
-            self._ledger.fail(
-                outcomes, f"{MAX_WAITING:,} records already wait for the control plane"
-            )
-            return
+        if refusal := self.backlog.refusal():
+            self._ledger.fail(outcomes, refusal)
         for outcome in outcomes:
-            self._workers.run(partial(self._deliver, outcome))
+            if not outcome.is_gap:
+                outcome.reweigh()
+                with self._lock:
+                    self.backlog.add(outcome)
+                self._workers.run(partial(self._deliver, outcome))
 
     def _deliver(self, outcome: Outcome) -> None:
         def wanted() -> bool:
             return outcome.status == "pending"
 
-        if not (wanted() and outcome.envelope_bytes):
-            return
-        fields = outcome.envelope_bytes, outcome.event_type, outcome.case_id
-        try:
-            self.plane.call(partial(self._enrolment.submit, *fields), wanted)
-        except Exception as error:
-            self._ledger.fail([outcome], self.plane.explain(error))
-        else:
-            self._ledger.deliver([outcome])
+        if wanted() and outcome.envelope_bytes:
+            fields = outcome.envelope_bytes, outcome.event_type, outcome.case_id
+            started = time.monotonic()
+            try:
+                self._plane.call(partial(self._enrolment.submit, *fields), wanted)
+            except BaseException as error:
+                self._ledger.fail([outcome], self._plane.explain(error))
+                self.backlog.failed()
+            else:
+                self._ledger.deliver([outcome])
+                self.backlog.progressed(time.monotonic() - started)
+        with self._lock:
+            self.backlog.remove([outcome])
 
     def stop(self) -> None:
         self._workers.stop()

@@ -31,15 +31,16 @@ class Ledger:
 
     def admit(self, outcome: Outcome) -> None:
         with self._lock:
-            self._pending.add(outcome)
+            if outcome._status == "pending":
+                self._pending.add(outcome)
 
     def pending(self) -> list[Outcome]:
         with self._lock:
             return list(self._pending)
 
     def gaps(self) -> list[Outcome]:
-        with self._lock:
-            return list(self._gaps)
+        """Takes no lock, which the thread that a signal handler interrupted may hold."""
+        return self._gaps.copy()
 
     def watch(self, outcomes: Iterable[Outcome], callback: Callable[[], object]) -> bool:
         """False, with no call back, if none of them is pending."""

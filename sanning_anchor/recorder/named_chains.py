@@ -13,6 +13,7 @@ from sanning_anchor.formats.times import from_epoch
 from sanning_anchor.protocols import ChainStore, Link
 from sanning_anchor.recorder.outcome import Content, Outcome
 from sanning_anchor.recorder.pipeline import Pipeline
+from sanning_anchor.recorder.publisher import won
 from sanning_anchor.recorder.workers import Workers
 from sanning_anchor.retrying import Dependency, pause, remaining, until
 
@@ -38,11 +39,15 @@ class NamedChains:
             partial(self._link, outcome, content, metadata, name, store, until(deadline))
         )
         try:
-            attempt.result(remaining(deadline))
-        except Exception as error:
-            cause = store.error or store.explain(error) if attempt.done() else store.error
-            return f"no place on the chain {name!r}: {cause or 'the chain store has not answered'}"
-        return None
+            error = attempt.exception(remaining(deadline))
+        except TimeoutError:
+            attempt.cancel()
+            cause = "the chain store has not answered"
+        else:
+            if error is None:
+                return None
+            cause = store.explain(error)
+        return f"no place on the chain {name!r}: {store.error or cause}"
 
     def stop(self) -> None:
         self._workers.stop()
@@ -68,7 +73,7 @@ class NamedChains:
                     self._offer, outcome, content, metadata, name, number, previous_hash
                 )
                 link = Link(chain, number, store.call(offer, wanted))
-                if store.call(partial(self._store.create, link), wanted):
+                if store.call(partial(won, self._store, link), wanted):
                     if len(self._heads) >= _REMEMBERED_CHAINS:
                         self._heads.clear()
                     self._heads[chain] = number + 1, outcome.payload_hash or ""

@@ -128,6 +128,10 @@ class Outcome:
         )
         self.envelope_bytes = with_signature(unsigned, sign(unsigned))
 
+    def reweigh(self) -> None:
+        """Only between stages, as each takes off its backlog the weight that it added."""
+        self.weight = _OVERHEAD_BYTES + len(self.event_bytes or b"") + len(self.content or b"")
+
     def without_bytes(self) -> "Outcome":
         light = copy.copy(self)
         light.event_bytes = light.envelope_bytes = light.content = None

@@ -20,6 +20,7 @@ from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.signing import Signing
 from sanning_anchor.recorder.spool import Spool
 from sanning_anchor.recorder.warning import Warnings
+from sanning_anchor.recorder.workers import spawn
 from sanning_anchor.recorder.writer import Writer
 from sanning_anchor.redaction import describe
 from sanning_anchor.retrying import Dependency, remaining
@@ -27,7 +28,10 @@ from sanning_anchor.retrying import Dependency, remaining
 if TYPE_CHECKING:
     from sanning_anchor.recorder.delivery import Delivery
 
+INTERRUPTED = "the thread that made it was interrupted"
+
 _GRACE_SECONDS = 0.5
+_OVERTIME_SECONDS = 3.0
 _ROOM_POLL_SECONDS = 0.002
 
 
@@ -46,7 +50,8 @@ class Pipeline:
         self.ledger = Ledger(self.warnings)
         self.closed = False
         self._pid = os.getpid()
-        self._lock = threading.Lock()
+        # A gap is logged under this lock, and a logging handler may itself record.
+        self._lock = threading.RLock()
         self._closing = threading.Lock()
         self._signing: Signing | None = None
         self._writer: Writer | None = None
@@ -57,8 +62,17 @@ class Pipeline:
         self._backlogs: list[Backlog] = []
         self._dependencies: list[Dependency] = []
 
+    def expect(self, outcome: Outcome) -> bool:
+        """Has `close` answer for a slot that leaves a trace before `submit`. False if closed."""
+        with self._lock:
+            if not self.closed:
+                self.ledger.admit(outcome)
+                if self._signing is None:
+                    self._start()
+            return not self.closed
+
     def submit(self, outcome: Outcome, error: str | None = None) -> None:
-        """Hands a slot over; with `error`, as a gap. Never waits."""
+        """Hands a slot over; with `error`, as a gap, even if it was handed over. Never waits."""
         with self._lock:
             self.ledger.admit(outcome)
             if self.closed:
@@ -68,17 +82,21 @@ class Pipeline:
                 return
             if error:
                 self.ledger.fail([outcome], error)
+                if not outcome.is_gap:
+                    return
+                # A copy, as another thread may have the slot in hand.
+                outcome = outcome.without_bytes()
             (self._signing or self._start()).add(outcome)
 
     def _must_wait(self) -> bool:
         for backlog in self._backlogs:
-            if backlog.is_behind():
+            if backlog.is_worth_waiting_for():
                 self._hurry()
-                return not any(each.is_stuck() for each in self._backlogs)
+                return True
         return False
 
     def make_room(self) -> None:
-        """Slows the caller to the pace of a healthy writer."""
+        """Slows the caller to the pace of the slowest stage that is healthy."""
         while self._must_wait():
             time.sleep(_ROOM_POLL_SECONDS)
 
@@ -129,6 +147,12 @@ class Pipeline:
 
     def _start(self) -> Signing:
         settings = self.settings
+        atexit.register(self.close)
+        if "multiprocessing.util" in sys.modules:
+            # A multiprocessing child exits without running atexit.
+            self._finalizer = sys.modules["multiprocessing.util"].Finalize(
+                None, self.close, exitpriority=0
+            )
         after_storing: Callable[[list[Outcome]], None] = self.ledger.deliver
         if settings.plane:
             from sanning_anchor.recorder.delivery import Delivery, Enrolment
@@ -136,23 +160,18 @@ class Pipeline:
             enrolment = Enrolment(
                 settings.plane, settings.agent_id, settings.key, settings.previous_key
             )
-            self._delivery = Delivery(enrolment, self.ledger)
+            self._delivery = Delivery(enrolment, self.ledger, settings.timeout)
+            self._backlogs.append(self._delivery.backlog)
             after_storing = self._delivery.add
         if settings.log_store is not None:
             self._writer = self._start_writer(settings, after_storing)
         after_signing = self._writer or self._delivery
         assert after_signing is not None
-        self._signing = Signing(settings.key, self.identity, self.ledger, after_signing.add)
+        self._signing = Signing(settings, self.identity, self.ledger, after_signing.add)
         self._backlogs.append(self._signing.backlog)
-        self._dependencies.insert(0, self._signing.signer)
+        self._dependencies.insert(0, self._signing.backlog.dependency)
         if self._delivery:
-            self._dependencies.append(self._delivery.plane)
-        atexit.register(self.close)
-        if "multiprocessing.util" in sys.modules:
-            # A multiprocessing child exits without running atexit.
-            self._finalizer = sys.modules["multiprocessing.util"].Finalize(
-                None, self.close, exitpriority=0
-            )
+            self._dependencies.append(self._delivery.backlog.dependency)
         return self._signing
 
     def _start_writer(self, settings: Settings, forward: Callable[[list[Outcome]], None]) -> Writer:
@@ -177,31 +196,48 @@ class Pipeline:
         return writer
 
     def close(self) -> None:
-        """Takes `timeout` seconds at most, and a moment more to sign for what that cost."""
+        """Takes `timeout` seconds at most, and a moment more to sign for what that cost.
+
+        The work has its own thread, so Ctrl-C cannot leave it half done, and neither a plugin
+        that hangs nor a lock that a signal handler's thread holds can keep the caller.
+        """
         if os.getpid() != self._pid:
             return
+        try:
+            closer = spawn("close", self._close)
+        except RuntimeError:
+            # Python may refuse a thread at exit.
+            self._close()
+            return
+        closer.join(self.settings.timeout + _OVERTIME_SECONDS)
+        if closer.is_alive():
+            self.warnings.warn("closing ran out of time, and goes on in the background")
+
+    def _close(self) -> None:
         with self._closing:
             with self._lock:
                 running, self.closed = self._signing and not self.closed, True
+                pending = self.ledger.pending()
             if running:
-                self._shut_down(time.monotonic() + self.settings.timeout)
+                self._shut_down(pending, time.monotonic() + self.settings.timeout)
 
-    def _shut_down(self, deadline: float) -> None:
+    def _shut_down(self, pending: list[Outcome], deadline: float) -> None:
         assert self._signing is not None
-        self.settle(self.ledger.pending(), remaining(deadline))
-        unsigned = self._signing.stop()
+        self.settle(pending, remaining(deadline))
+        unstored = [each for each in pending if each.is_gap and each.content is not None]
+        strays = self._signing.stop() + unstored
         if self._delivery:
             self._delivery.stop()
         if self._writer:
             self._close_writer(
-                self._writer, unsigned, max(deadline, time.monotonic() + _GRACE_SECONDS)
+                self._writer, strays, max(deadline, time.monotonic() + _GRACE_SECONDS)
             )
         atexit.unregister(self.close)
         if self._finalizer:
             self._finalizer.cancel()
 
-    def _close_writer(self, writer: Writer, unsigned: list[Outcome], deadline: float) -> None:
-        writer.close(unsigned, deadline)
+    def _close_writer(self, writer: Writer, strays: list[Outcome], deadline: float) -> None:
+        writer.close(strays, deadline)
         if not writer.closed:
             cause = writer.store.error or "the log store has not answered"
             self.warnings.warn(f"this writer will verify as never closed: {cause}")
@@ -214,7 +250,7 @@ class Pipeline:
         if spool and writer.closed and self.settings.chain_store_place == "own":
             try:
                 spool.park_links()
-            except Exception as error:
+            except BaseException as error:
                 self.warnings.warn(f"the spool did not take the closing head: {describe(error)}")
         if self._destination:
             self._destination.stop()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from sanning_anchor.errors import DamagedError
+from sanning_anchor.errors import DamagedError, StoreError, WitnessError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.links import (
@@ -91,7 +91,7 @@ class Publisher:
         while True:
             try:
                 self.chain_store.call(action, self._open)
-            except Exception as error:
+            except BaseException as error:
                 self._warnings.warn(self.chain_store.explain(error))
                 with self._wake:
                     if self._deadline is not None:
@@ -115,7 +115,7 @@ class Publisher:
         """`offered` outlives a failed attempt, whose link may have arrived all the same."""
         chain = writers_chain(self._identity.agent_id)
         number, races = max(offered, default=0), 0
-        while not (number in offered and self._store.create(Link(chain, number, offered[number]))):
+        while not (number in offered and won(self._store, Link(chain, number, offered[number]))):
             if offered:
                 pause(min(races, 2))
                 races += 1
@@ -127,7 +127,7 @@ class Publisher:
     def _publish(self, head: Head) -> None:
         """Ed25519 is deterministic, so a retry offers the same bytes."""
         chain = heads_chain(head.agent_id, head.writer)
-        if not self._store.create(Link(chain, self._heads, self._signed(head))):
+        if not won(self._store, Link(chain, self._heads, self._signed(head))):
             self._warnings.warn(
                 f"the chain store already holds another link {self._heads} of {chain}"
             )
@@ -158,13 +158,24 @@ class Publisher:
             patience = min(patience, remaining(self._deadline) / 2)
         call = self._witness_calls.submit(partial(witness.timestamp, batch.signed.body))
         try:
-            return Timestamp(witness.kind, call.result(patience))
-        except Exception as error:
+            token = call.result(patience)
+            if not isinstance(token, bytes):
+                raise WitnessError("timestamp() must give bytes")
+            return Timestamp(witness.kind, token)
+        except BaseException as error:
             call.cancel()
             self._warnings.warn(
                 f"a head has no timestamp, as the witness failed: {describe(error)}"
             )
             return None
+
+
+def won(store: ChainStore, link: Link) -> bool:
+    """Were no answer taken for a lost race, the racer would fill the chain with links."""
+    created = store.create(link)
+    if created not in (True, False):
+        raise StoreError("create() must give True or False")
+    return created
 
 
 def _writer_of(claim: Link | None) -> str | None:

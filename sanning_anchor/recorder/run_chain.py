@@ -7,7 +7,7 @@ from sanning_anchor.formats.canonical import canonical_plain
 from sanning_anchor.formats.record import GENESIS, MAX_METADATA_BYTES
 from sanning_anchor.formats.steps import RUN_CLOSED, RunStatus
 from sanning_anchor.recorder.outcome import Content, Outcome
-from sanning_anchor.recorder.pipeline import Pipeline
+from sanning_anchor.recorder.pipeline import INTERRUPTED, Pipeline
 from sanning_anchor.redaction import describe
 
 _EMPTY = Content.of(b"{}")
@@ -43,12 +43,15 @@ class RunChain:
         run["root_run_id"] = self.root_id
         run["seq"] = len(slots)
         run["prev_event_id"] = slots[-1].event_id if slots else None
-        if not slots:
-            metadata["closing"] = _PROMISE
+        if slots:
+            # Only now, so that a record which Ctrl-C kept from its slot is never pointed at.
+            self._previous_hash = slots[-1].payload_hash or self._previous_hash
+        else:
+            metadata["closing"] = _PROMISE | metadata.get("closing", {})
         error = content if isinstance(content, Exception) else None
         if isinstance(content, Content):
             try:
-                self._previous_hash = outcome.build(
+                outcome.build(
                     self._pipeline.identity.agent_id,
                     content,
                     canonical_plain(metadata),
@@ -57,10 +60,14 @@ class RunChain:
                 )
             except Exception as failure:
                 error = failure
-        slots.append(outcome)
-        self._results.append(outcome)
         why = None if error is None else f"the record could not be built: {describe(error)}"
-        self._pipeline.submit(outcome, why)
+        try:
+            self._results.append(outcome)
+            slots.append(outcome)
+            self._pipeline.submit(outcome, why)
+        except BaseException:
+            self._pipeline.submit(outcome, INTERRUPTED)
+            raise
         return outcome
 
     def close(self, status: RunStatus, reason: str | None, metadata: dict[str, Any]) -> Outcome:

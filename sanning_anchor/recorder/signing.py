@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 from sanning_anchor.formats.sealing import WriterIdentity
-from sanning_anchor.recorder.backlog import BUDGET_BYTES, Backlog
-from sanning_anchor.recorder.key import Key
+from sanning_anchor.recorder.backlog import Backlog
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
+from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.workers import Workers, spawn
 from sanning_anchor.retrying import Dependency
 
@@ -29,17 +29,17 @@ class Signing:
 
     def __init__(
         self,
-        key: Key,
+        settings: Settings,
         identity: WriterIdentity,
         ledger: Ledger,
         forward: Callable[[list[Outcome], bool], None],
     ) -> None:
-        self._key = key
+        self._key = key = settings.key
         self._identity = identity
         self._ledger = ledger
         self._forward = forward
-        self.signer = Dependency("signer")
-        self.backlog = Backlog(can_stall=not key.in_process)
+        self._signer = Dependency("signer")
+        self.backlog = Backlog(self._signer, settings.timeout, can_stall=not key.in_process)
         self._lock = threading.Lock()
         self._wake = threading.Condition(self._lock)
         self._gathered: list[Outcome] = []
@@ -55,8 +55,8 @@ class Signing:
         self._thread = spawn("signing", self._run)
 
     def add(self, outcome: Outcome) -> None:
-        if self.backlog.is_full():
-            self._ledger.fail([outcome], f"{BUDGET_BYTES >> 20} MiB already wait for the signer")
+        if refusal := self.backlog.refusal():
+            self._ledger.fail([outcome], refusal)
             outcome = outcome.without_bytes()
         with self._lock:
             if not self._gathered:
@@ -129,10 +129,10 @@ class Signing:
         if wanted() and not outcome.envelope_bytes:
             started = time.monotonic()
             try:
-                self.signer.call(partial(outcome.sign, self._identity, self._key.sign), wanted)
+                self._signer.call(partial(outcome.sign, self._identity, self._key.sign), wanted)
                 self.backlog.progressed(time.monotonic() - started)
-            except Exception as error:
-                self._ledger.fail([outcome], self.signer.explain(error))
+            except BaseException as error:
+                self._ledger.fail([outcome], self._signer.explain(error))
                 self.backlog.failed()
         self._release(outcome)
 

@@ -68,14 +68,14 @@ class Spool:
         if not self._waiting:
             try:
                 self._store.append(batch)
-            except Exception as error:
+            except BaseException as error:
                 self._warnings.warn(f"spooling, as the log store failed: {describe(error)}")
                 self._store_is_back, refused = False, is_lasting(error)
             else:
                 return None
         try:
             self._spool_appender.append(batch)
-        except Exception as error:
+        except BaseException as error:
             # The batch is given up only when both have refused for good.
             kind = StoreError if refused and is_lasting(error) else StoreUnavailableError
             raise kind(f"and so did the spool: {describe(error)}") from None
@@ -106,7 +106,7 @@ class Spool:
             try:
                 self._drain_one(self._waiting[0])
                 failures_in_a_row = 0
-            except Exception as error:
+            except BaseException as error:
                 self._warnings.warn(f"the spool is not drained yet: {describe(error)}")
                 with self._changed:
                     self._store_is_back = False
@@ -173,7 +173,7 @@ class Leftovers:
                     for problem in copy(spool, store, agent=agent_id, jobs=1, timeout=0).problems:
                         warnings.warn(f"the spool is damaged: {problem}")
                     return
-                except Exception as error:
+                except BaseException as error:
                     warnings.warn(f"the spool is not drained yet: {describe(error)}")
                 self._closing.wait(_RETRY_LEFTOVERS_SECONDS)
 

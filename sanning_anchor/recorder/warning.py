@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 
 logger = logging.getLogger("sanning_anchor")
 
@@ -20,4 +21,6 @@ class Warnings:
             if len(self._last_logged) > 256:
                 self._last_logged.clear()
             self._last_logged[message] = now
-            logger.warning("%s", message)
+            # A logging handler that raises must not end the stage that warns.
+            with suppress(Exception):
+                logger.warning("%s", message)

@@ -24,6 +24,7 @@ class Workers:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
+        self._stopped = False
         self.unfinished = 0
 
     def start(self) -> None:
@@ -41,7 +42,9 @@ class Workers:
                 except RuntimeError:
                     if not self._threads:
                         raise
-        self._jobs.put(job)
+            self._jobs.put(job)
+        if self._stopped:
+            self.stop()
 
     def submit(self, action: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -50,7 +53,7 @@ class Workers:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(action())
-                except Exception as error:
+                except BaseException as error:
                     future.set_exception(error)
 
         self.run(job)
@@ -65,7 +68,9 @@ class Workers:
                 self.unfinished -= 1
 
     def stop(self) -> None:
+        """Each thread ends after the jobs given so far, and so does one that a late job starts."""
         with self._lock:
+            self._stopped = True
             for _ in range(self._threads):
                 self._jobs.put(None)
             self._threads = 0

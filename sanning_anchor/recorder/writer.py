@@ -14,7 +14,7 @@ from sanning_anchor.formats.checkpoint import MAX_LOST, Mark, Owner
 from sanning_anchor.formats.sealing import WriterIdentity, seal
 from sanning_anchor.formats.times import from_epoch
 from sanning_anchor.recorder.appender import Appender
-from sanning_anchor.recorder.backlog import BUDGET_BYTES, Backlog
+from sanning_anchor.recorder.backlog import Backlog
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
 from sanning_anchor.recorder.publisher import Publisher
@@ -47,7 +47,7 @@ class Writer:
         self._publisher = publisher
         self._forward = forward
         self.store = Dependency("log store")
-        self.backlog = Backlog()
+        self.backlog = Backlog(self.store, settings.timeout)
         self._wake = threading.Condition(threading.Lock())
         self._queue: deque[Outcome] = deque()
         self._lost: dict[str, Owner] = {}
@@ -59,8 +59,8 @@ class Writer:
         self._thread = spawn("writer", self._run)
 
     def add(self, outcomes: list[Outcome], more_soon: bool) -> None:
-        if self.backlog.is_full():
-            self._ledger.fail(outcomes, f"{BUDGET_BYTES >> 20} MiB already wait for the log store")
+        if refusal := self.backlog.refusal():
+            self._ledger.fail(outcomes, refusal)
         with self._wake:
             if not more_soon:
                 self._due = 0.0
@@ -74,10 +74,10 @@ class Writer:
                     self.backlog.add(outcome)
             self._wake.notify()
 
-    def close(self, unsigned: list[Outcome], deadline: float) -> None:
-        """Writes the final checkpoint, which also lists the gaps that a signer still holds."""
+    def close(self, strays: list[Outcome], deadline: float) -> None:
+        """Writes the final checkpoint, which also lists the gaps that never got this far."""
         with self._wake:
-            for outcome in unsigned:
+            for outcome in strays:
                 self._lose(outcome)
             self._deadline = deadline
             self._wake.notify()
@@ -141,7 +141,7 @@ class Writer:
             while (lost := self._losses()) and len(lost) == MAX_LOST:
                 self._store([], lost, False, wanted)
             drained = self._store(outcomes, lost, closing is not None and not self._queue, wanted)
-        except Exception as error:
+        except BaseException as error:
             self._give_up(outcomes, self.store.explain(error))
             return False
         for outcome in outcomes:

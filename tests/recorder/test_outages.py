@@ -2,15 +2,19 @@ import errno
 import itertools
 import os
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from langchain_core.runnables import RunnableLambda
 
 from sanning_anchor import AnchorCallbackHandler, Selection, SignerUnavailableError, verify
 from sanning_anchor.recorder import backlog, ledger
+from sanning_anchor.retrying import Dependency
 from sanning_anchor.testing.samples import race
 from tests.support.agents import QUESTION, Scripted, agent_with
 from tests.support.faults import FaultyStore, RemoteSigner
+from tests.support.plane import API_KEY, control_plane, refusal
 from tests.support.servers import eventually
 from tests.support.trail import KEY, anchorer_on, assert_verified, kinds, record, stored_steps
 
@@ -76,6 +80,15 @@ def test_close_returns_while_the_store_still_hangs(store, caplog):
     assert "never closed" in caplog.text
 
 
+def test_a_writer_that_outlives_close_leaves_no_thread(store):
+    before, signer, release = set(threading.enumerate()), RemoteSigner(), threading.Event()
+    with anchorer_on(store, signer=signer, timeout=0.2) as anchorer:
+        signer.fault = lambda message: b"/checkpoint/" in message and release.wait(30) and None
+        anchorer.anchor(content=b"x")
+    release.set()
+    eventually(lambda: store.attempts and set(threading.enumerate()) <= before)
+
+
 def test_a_chain_store_that_is_down_holds_up_no_record(store):
     chains = FaultyStore()
     with anchorer_on(store, chain_store=chains) as anchorer:
@@ -92,17 +105,62 @@ def small_budgets(monkeypatch):
     monkeypatch.setattr(ledger, "GAP_BUDGET_BYTES", 2**20)
 
 
+def most_at_once(anchorer, runs, counts):
+    """In a burst of large runs, the most whose first outcome `counts` at one time."""
+    firsts, most = [], 0
+    for _ in range(runs):
+        firsts.append(unwaited(anchorer, "x" * 200_000).results[0])
+        most = max(most, sum(map(counts, firsts)))
+    return most
+
+
 def test_a_burst_slows_callbacks_and_drops_nothing(small_budgets):
     store = FaultyStore(delay=0.02)
     with anchorer_on(store) as anchorer:
-        handlers, most_held = [], 0
-        for _ in range(100):
-            handlers.append(unwaited(anchorer, "x" * 200_000))
-            most_held = max(
-                most_held, sum(each.results[0].content is not None for each in handlers)
-            )
-    assert most_held < 20
+        assert most_at_once(anchorer, 100, lambda each: each.content is not None) < 20
     assert (anchorer.gaps, assert_verified(store).runs) == ([], 100)
+
+
+def test_a_burst_keeps_to_the_pace_of_a_slow_plane(small_budgets):
+    with (
+        control_plane(delay=0.1) as plane,
+        anchorer_on(None, api_key=API_KEY, base_url=plane.url) as anchorer,
+    ):
+        assert most_at_once(anchorer, 50, lambda each: each.status == "pending") < 20
+    assert (anchorer.gaps, len(plane.accepted)) == ([], 150)
+
+
+def test_memory_is_bounded_while_the_plane_is_down(small_budgets, monkeypatch):
+    monkeypatch.setattr(backlog, "STALL_SECONDS", 0.1)
+    with (
+        control_plane() as plane,
+        anchorer_on(None, api_key=API_KEY, base_url=plane.url) as anchorer,
+    ):
+        plane.scripted["challenge"] += [refusal(503, "DOWN")] * 10_000
+        eventually(lambda: unwaited(anchorer, "x" * 200_000) and anchorer.gaps)
+        assert "MiB already wait for the control plane" in anchorer.gaps[0].error
+        plane.scripted.clear()
+
+
+def test_a_stuck_store_does_not_let_a_burst_swamp_the_signer(store, small_budgets):
+    with anchorer_on(store, signer=RemoteSigner(delay=0.05)) as anchorer:
+        store.fault = "refuse"
+        anchorer.anchor(content=b"x")
+        store.fault = "hang"
+        assert most_at_once(anchorer, 50, lambda each: each.envelope_bytes is None) < 20
+        store.fault = None
+
+
+@pytest.mark.parametrize(("error", "seconds"), [("refused", 3), (None, 31)])
+def test_a_long_outage_does_not_make_callers_wait_out_the_next(error, seconds, monkeypatch):
+    waiting = backlog.Backlog(Dependency("log store"), timeout=30)
+    waiting.records = backlog.SLOW_DOWN_RECORDS + 1
+    waiting.progressed(took=600)
+    assert waiting.is_worth_waiting_for()
+    waiting.dependency.error = error
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + seconds)
+    monkeypatch.setattr(backlog, "time", later)
+    assert not waiting.is_worth_waiting_for()
 
 
 @pytest.mark.parametrize("fault", ["down", "hang"])
@@ -177,7 +235,8 @@ def test_one_bad_signature_is_one_gap(store):
         signer.fault = lambda message: message.startswith(b"{") and next(calls) == 1 and bytes(64)
         results = unwaited(anchorer).close(raise_on_gaps=False)
     assert sorted(each.status for each in results) == ["delivered", "delivered", "unbuilt"]
-    assert kinds(verify(store, KEY)) == {"lost"}
+    # Signatures are concurrent, so the bad one may be the closing record's.
+    assert kinds(verify(store, KEY)) - {"run_not_closed"} == {"lost"}
 
 
 SYSTEM_CALLS = ("mkdir", "open", "write", "fsync", "close", "link", "unlink")

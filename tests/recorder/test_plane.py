@@ -211,7 +211,8 @@ def test_redeliver_sends_what_an_outage_kept_back(plane, tmp_path):
         assert ("case_id_hash" in sent) == (gap.case_id is not None)
 
 
-def test_the_environments_proxy_is_used(store, monkeypatch):
+@pytest.mark.parametrize("start", ["http://user:pw@", "user:pw@", "http://user:%70w@"])
+def test_the_environments_proxy_is_used(start, store, monkeypatch):
     class Proxy(Handler):
         def do_CONNECT(self):
             self.server.state.append((self.path, self.headers["Proxy-Authorization"]))
@@ -219,8 +220,17 @@ def test_the_environments_proxy_is_used(store, monkeypatch):
 
     asked = []
     with serving(Proxy, asked) as proxy:
-        monkeypatch.setenv("https_proxy", proxy.replace("://", "://user:pw@"))
+        monkeypatch.setenv("https_proxy", proxy.replace("http://", start))
         monkeypatch.setenv("no_proxy", "")
         with hosted(store, base_url="https://plane.invalid", timeout=0.3) as anchorer:
             assert anchorer.anchor(content=b"x").status == "undelivered"
     assert asked[0] == ("plane.invalid:443", "Basic dXNlcjpwdw==")
+
+
+def test_a_proxy_that_cannot_be_read_is_not_quoted(store, monkeypatch):
+    monkeypatch.setenv("https_proxy", "user:hunter2/x@127.0.0.1:9")
+    monkeypatch.setenv("no_proxy", "")
+    with hosted(store, base_url="https://127.0.0.1.invalid", timeout=0.3) as anchorer:
+        error = anchorer.anchor(content=b"x").error
+    assert "https_proxy must be" in error
+    assert "hunter2" not in error
