@@ -1,6 +1,7 @@
 """Makes text fit to show: no secret from a URL, and no control character."""
 
 import re
+from contextlib import suppress
 
 from sanning_anchor.errors import AnchorError
 
@@ -33,7 +34,10 @@ def redact(text: str) -> str:
 
 def describe(error: BaseException) -> str:
     """One line on any error, ours or a plugin's."""
-    text = " ".join(str(error).split())
+    text = ""
+    # A plugin's error may not even print.
+    with suppress(Exception):
+        text = " ".join(str(error).split())
     if not isinstance(error, AnchorError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return redact(text)

@@ -1,6 +1,5 @@
 import os
 
-import pytest
 from hypothesis import settings
 
 from tests.support.isolation import isolate
@@ -9,8 +8,6 @@ isolate(os.environ)
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
-
-pytest.register_assert_rewrite("sanning_anchor.testing")
 
 pytest_plugins = [
     "tests.support.fixtures",
