@@ -162,7 +162,8 @@ def test_a_writer_that_started_during_an_outage_migrates_later(lazy_server, tmp_
 
 def run_quietly(script, url):
     start = "import os, sys\nfrom tests.support.trail import anchorer_on\nurl = sys.argv[1]\n"
-    command = [sys.executable, "-W", "error::ResourceWarning", "-c", start + script, url]
+    warnings = ["-W", "error::ResourceWarning", "-W", "ignore:This process"]
+    command = [sys.executable, *warnings, "-c", start + script, url]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
 
