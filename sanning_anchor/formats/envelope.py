@@ -15,13 +15,13 @@ EventId = Annotated[
     str, msgspec.Meta(pattern=r"\A[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}\Z")
 ]
 
+_VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 _SIGNED_AT = b'"signed_at":'
 
 
-def event_id_from(random_hex: str) -> str:
+def event_id_from(digits: str) -> str:
     """A version 4 UUID from 32 random hex digits, five times quicker than `uuid4`."""
-    digits = random_hex
-    variant = "89ab"[int(digits[16], 16) & 3]
+    variant = _VARIANT[digits[16]]
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:32]}"
 
 

@@ -16,7 +16,7 @@ class Tree:
     """Built bottom-up: an odd node moves up unpaired, which gives the RFC's shape."""
 
     def __init__(self, envelopes: Sequence[bytes]) -> None:
-        level = [leaf_hash(envelope) for envelope in envelopes]
+        level = list(map(leaf_hash, envelopes))
         self._levels = [level]
         while len(level) > 1:
             odd = level[-1:] if len(level) % 2 else []

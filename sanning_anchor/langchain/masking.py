@@ -42,6 +42,8 @@ _URL = re.compile(
 _PATH_TOKEN = re.compile(r"(?<=/)(?=[^/]*[0-9A-Z])[^/]{16,}|(?<=/)(?:sk|key|token|secret)[-_][^/]+")
 _PARAMETER = re.compile(r"(?<=[?&;#])(?:([^=&;#]*)=)?([^&;#]+)")
 _SHORTEST_SECRET = 6
+_SHORTEST_TELLING = 11
+"""Text no longer than this is neither a key nor a URL that holds one."""
 
 
 class _Role(Enum):
@@ -82,11 +84,6 @@ def _is_schema(value: dict[str, Any]) -> bool:
     return type(members) is dict and all(type(each) in (dict, bool) for each in members.values())
 
 
-def _is_pair(item: object) -> bool:
-    """A list of pairs stands for a dict, as the `items` of a tagged one do."""
-    return type(item) is list and len(item) == 2
-
-
 class Masking:
     """Works in place on a walked value, and notes in `secrets` what it took out."""
 
@@ -100,13 +97,18 @@ class Masking:
         if kind is dict:
             return self._dict(value, labels)
         if kind is list:
-            return [self._pair(*item) if _is_pair(item) else self.of(item) for item in value]
-        if kind is str and len(value) > 11:
-            if "://" in value:
-                return self._url(value, strict=False)
-            if _KEY_SHAPE.fullmatch(value):
-                return self._hide(value)
+            for index, item in enumerate(value):
+                # A list of pairs stands for a dict, as the `items` of a tagged one do.
+                is_pair = type(item) is list and len(item) == 2
+                value[index] = self._pair(*item) if is_pair else self.of(item)
+        elif kind is str and len(value) > _SHORTEST_TELLING:
+            return self._text(value)
         return value
+
+    def _text(self, text: str) -> Any:
+        if "://" in text:
+            return self._url(text, strict=False)
+        return self._hide(text) if _KEY_SHAPE.fullmatch(text) else text
 
     def _pair(self, name: object, item: Any) -> list[Any]:
         role = _role(name) if type(name) is str else _PLAIN
@@ -118,7 +120,10 @@ class Masking:
         for name, item in value.items():
             if (role := _role(name)) is not _PLAIN and not (name in labels and type(item) is str):
                 value[name] = self._member(role, item)
-            elif type(item) is not int:
+            elif type(item) is str:
+                if len(item) > _SHORTEST_TELLING:
+                    value[name] = self._text(item)
+            elif type(item) in (dict, list):
                 value[name] = self.of(item)
         return value
 

@@ -57,7 +57,7 @@ class Walk:
                 size += len(item)
             elif kind is dict:
                 copy[key] = self.mapping(item, depth) if item else {}
-            elif kind is list:
+            elif kind is list or kind is tuple:
                 copy[key] = self.sequence(item, depth) if item else []
             elif not (item is None or kind is int or kind is bool):
                 copy[key] = self.conversions[kind](self, item, depth)
