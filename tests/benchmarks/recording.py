@@ -42,7 +42,8 @@ def recording():
 
 def _inputs():
     for workload in [each for each in WORKLOADS if each not in RUNS]:
-        runs = 1 if workload == "1,000 steps" else 4
+        # Some 700 records of each, or more where one run is longer, so that start-up weighs alike.
+        runs = max(700 // (8 * WORKLOADS[workload][0] + 7), 1)
         ours = measure(OURS, "subject.replayed", workload=workload, runs=runs)
         peer = measure(FASTEST, "subject.replayed", 1, workload=workload, runs=runs)["cpu"]
         yield workload, ours["callbacks"], ours["cpu"], peer, times(peer / ours["cpu"])
