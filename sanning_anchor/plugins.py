@@ -13,8 +13,8 @@ from typing import Any, TypeVar, cast
 import pluggy
 
 from sanning_anchor import hookspecs
-from sanning_anchor.errors import AnchorError, ConfigurationError
-from sanning_anchor.protocols import ChainStore, LogStore, Signer, Witness
+from sanning_anchor.errors import AnchorError, ConfigurationError, StoreError
+from sanning_anchor.protocols import ChainStore, Link, LogStore, Signer, Witness
 from sanning_anchor.redaction import describe
 
 T = TypeVar("T")
@@ -167,6 +167,14 @@ def chain_store_beside(store: LogStore, target: object) -> ChainStore | None:
     if isinstance(target, str) and "chain store" in roles(target):
         return open_chain_store(target)
     return None
+
+
+def won(store: ChainStore, link: Link) -> bool:
+    """Were no answer taken for a lost race, the racer would fill the chain with links."""
+    created = store.create(link)
+    if created not in (True, False):
+        raise StoreError("create() must give True or False")
+    return created
 
 
 def call_optional(plugin: object, method: str) -> Any:

@@ -26,7 +26,7 @@ from sanning_anchor.audit.verification import Verification
 from sanning_anchor.audit.witnessing import Stamps, Witnessing, bridge, timestamps_of
 from sanning_anchor.audit.writers import Writers
 from sanning_anchor.errors import UsageError
-from sanning_anchor.formats.links import slug
+from sanning_anchor.formats.links import chains_prefix
 from sanning_anchor.protocols import ChainStore, Selection
 
 
@@ -123,7 +123,7 @@ class Audit:
         return self._conclude(stamps, needs_checkpoints)
 
     def _read_chain_stores(self, writers: Writers) -> Stamps:
-        prefix = f"{slug(self._selection.agent)}/" if self._selection.agent else ""
+        prefix = chains_prefix(self._selection.agent)
         writers.checks_separate_chain_store = self._separate is not None
         stamps: Stamps = []
         for store in self._chain_stores:

@@ -9,7 +9,6 @@ from sanning_anchor.audit.sources import StoreSource
 from sanning_anchor.audit.trust import Trust
 from sanning_anchor.audit.writers import Writers
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.protocols import BatchRef, Depth, Selection
 
 
@@ -21,9 +20,9 @@ def read_checkpoints(
         for problem in part.problems:
             findings.add("damaged", f"{part.name}: {problem}")
         batch = part.batch
-        if batch and (said := check_checkpoint(batch.signed, part.name, trust, findings)):
+        if batch and (said := check_checkpoint(batch.signed, part.name, trust, findings, batch)):
             check_filing(ref, batch, findings)
-            yield Sealed(said.writer, said.batch, said, said.mark(sha256(batch.signed.body))), batch
+            yield Sealed(said.writer, said.batch, said, batch.mark), batch
 
 
 def lacks_only_earlier(source: StoreSource, trust: Trust, start: str, writer: str | None) -> bool:

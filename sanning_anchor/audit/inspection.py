@@ -76,11 +76,13 @@ class Inspection:
 
 
 def check_checkpoint(
-    signed: Signed, name: str, trust: Trust, findings: Findings
+    signed: Signed, name: str, trust: Trust, findings: Findings, batch: Batch | None = None
 ) -> Checkpoint | None:
-    """The checkpoint, if it is readable and its own key signed it."""
+    """The checkpoint, if it is readable and its own key signed it. Its `batch` has it parsed."""
     try:
-        checkpoint = parse_as(signed.body, Checkpoint, "the checkpoint")
+        checkpoint = (
+            batch.checkpoint if batch else parse_as(signed.body, Checkpoint, "the checkpoint")
+        )
     except DamagedError as error:
         findings.add("damaged", f"{name}: {error}")
         return None
@@ -125,13 +127,15 @@ class Inspector:
 
     def _inspect(self, unit: Unit, part: Part, result: Inspection) -> None:
         findings = result.findings
-        checkpoint = part.signed and check_checkpoint(part.signed, part.name, self.trust, findings)
+        checkpoint = part.signed and check_checkpoint(
+            part.signed, part.name, self.trust, findings, part.batch
+        )
         if checkpoint and self.selection.agent not in (None, checkpoint.agent_id):
             if isinstance(unit, BatchRef) and not part.problems:
                 return
             checkpoint = None
         if checkpoint and part.batch:
-            self._check_batch(unit, part.name, part.batch, result)
+            self._check_batch(unit, part.batch, result)
         elif checkpoint:
             result.excused.update(checkpoint.lost)
 
@@ -171,17 +175,17 @@ class Inspector:
         time = parsed.envelope.signed_at
         return parsed.is_in(self.selection) and self.selection.overlaps(time, time)
 
-    def _check_batch(self, ref: BatchRef, name: str, batch: Batch, result: Inspection) -> None:
+    def _check_batch(self, ref: BatchRef, batch: Batch, result: Inspection) -> None:
         said = batch.checkpoint
         envelopes = [entry.envelope for entry in batch.entries]
         if len(envelopes) != said.leaf_count:
             message = (
                 f"it holds {len(envelopes)} records, and its checkpoint says {said.leaf_count}"
             )
-            result.findings.add("altered", f"{name}: {message}")
+            result.findings.add("altered", f"{ref.name}: {message}")
         elif Tree(envelopes).root != said.merkle_root:
             message = "its records were changed or reordered since its checkpoint was signed"
-            result.findings.add("altered", f"{name}: {message}")
+            result.findings.add("altered", f"{ref.name}: {message}")
         check_filing(ref, batch, result.findings)
         for event_id, owner in losses(batch):
             is_chosen = self.only is None or (owner.run_id or event_id) in self.only

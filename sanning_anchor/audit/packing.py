@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import orjson
 from nacl.signing import SigningKey
 
 from sanning_anchor import plugins
@@ -23,7 +24,13 @@ from sanning_anchor.audit.verifying import verify
 from sanning_anchor.audit.witnessing import Stamps, bridge
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats import pack
-from sanning_anchor.formats.canonical import canonical, canonical_struct, parse, sha256
+from sanning_anchor.formats.canonical import (
+    canonical,
+    canonical_plain,
+    canonical_struct,
+    parse,
+    sha256,
+)
 from sanning_anchor.formats.checkpoint import STAMP_VERSION, Checkpoint, Stamp, Subtree
 from sanning_anchor.formats.merkle import Tree, leaf_hash
 from sanning_anchor.formats.record import GENESIS
@@ -109,7 +116,7 @@ class _Packer:
     def finish(self) -> None:
         if self._unsealed:
             self._stamp_unsealed()
-        body = msgspec.to_builtins(pack.Body(list(self._stamps.values()), self._events))
+        body = canonical(msgspec.to_builtins(pack.Body(list(self._stamps.values()), self._events)))
         # Trust rests on the records' and checkpoints' keys, so the assembler's is thrown away.
         key, time = SigningKey.generate(), now()
         members: dict[str, Any] = {
@@ -126,11 +133,12 @@ class _Packer:
                 "counts": {"events": len(self._events), "stamps": len(self._stamps)},
                 "as_of": time,
             },
-            "body": body,
-            "body_hash": sha256(canonical(body)),
+            "body": orjson.Fragment(body),
+            "body_hash": sha256(body),
             "public_key": bytes(key.verify_key).hex(),
         }
-        encoded = canonical({**members, "signature": key.sign(canonical(members)).signature.hex()})
+        members["signature"] = key.sign(canonical_plain(members)).signature.hex()
+        encoded = canonical_plain(members)
         if len(encoded) > pack.MAX_BUNDLE_BYTES:
             raise _too_large(f"{pack.MAX_BUNDLE_BYTES >> 20} MiB of records and proofs")
         self._write(pack.BUNDLE, encoded)

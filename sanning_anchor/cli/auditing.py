@@ -24,6 +24,12 @@ def _print(result: Any, as_json: bool) -> None:
         print_result(result)
 
 
+def _answer(result: Any, as_json: bool) -> int:
+    """Prints runs. Their verdict decides the exit code only if keys were given."""
+    _print(result, as_json)
+    return EXIT_CODES[result.verification.verdict] if result.verification else 0
+
+
 @click.command()
 @click.argument("trail", metavar="STORE|PACK")
 @options.keys
@@ -66,8 +72,7 @@ def runs(store: str, as_json: bool, **given: Any) -> int:
     """List runs. With --key, verify them too."""
     with progress_bar("reading") as progress:
         result = api.runs(store, progress=progress, **given)
-    _print(result, as_json)
-    return EXIT_CODES[result.verification.verdict] if result.verification else 0
+    return _answer(result, as_json)
 
 
 @click.command()
@@ -78,8 +83,7 @@ def runs(store: str, as_json: bool, **given: Any) -> int:
 def show(store: str, run: str, as_json: bool, **given: Any) -> int:
     """Show one run as a tree. RUN is its id, or a prefix of it."""
     result = api.show(store, run, **given)
-    _print(result, as_json)
-    return EXIT_CODES[result.verification.verdict] if result.verification else 0
+    return _answer(result, as_json)
 
 
 @click.command()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from sanning_anchor.formats.canonical import parse_as
-from sanning_anchor.formats.checkpoint import Checkpoint, Index
+from sanning_anchor.formats.canonical import parse_as, sha256
+from sanning_anchor.formats.checkpoint import Checkpoint, Index, Mark
 from sanning_anchor.formats.statement import Signed
 
 MAX_SPAN_SECONDS = 86_400
@@ -33,6 +33,10 @@ class Batch:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         return parse_as(self.signed.body, Checkpoint, "the checkpoint")
+
+    @cached_property
+    def mark(self) -> Mark:
+        return self.checkpoint.mark(sha256(self.signed.body))
 
     @cached_property
     def index(self) -> Index:

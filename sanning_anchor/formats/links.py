@@ -19,6 +19,11 @@ def slug(name: str) -> str:
     return f"{readable}_{sha256(name.encode(errors='replace'))[:16]}"
 
 
+def chains_prefix(agent_id: str | None) -> str:
+    """What the names of one agent's chains start with, or of every agent's."""
+    return f"{slug(agent_id)}/" if agent_id else ""
+
+
 def writers_chain(agent_id: str) -> str:
     return f"{slug(agent_id)}/writers"
 

@@ -1,7 +1,9 @@
 """A stage's share of memory, and whether it is getting anywhere."""
 
 import time
+from collections.abc import Callable
 
+from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
 from sanning_anchor.retrying import Dependency
 
@@ -48,6 +50,18 @@ class Backlog:
         self._waiting_since = time.monotonic()
         self._patience = max(STALL_SECONDS, min(3 * took, self._timeout))
         self._last_failed = False
+
+    def attempt(self, outcome: Outcome, action: Callable[[], object], ledger: Ledger) -> bool:
+        """Tries `action` while `outcome` is pending, and makes a gap of it if that fails."""
+        started = time.monotonic()
+        try:
+            self.dependency.call(action, lambda: outcome.status == "pending")
+        except BaseException as error:
+            ledger.fail([outcome], self.dependency.explain(error))
+            self.failed()
+            return False
+        self.progressed(time.monotonic() - started)
+        return True
 
     def _is_stuck(self) -> bool:
         patience = STALL_SECONDS if self.dependency.error else self._patience

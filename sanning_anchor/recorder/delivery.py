@@ -58,8 +58,7 @@ class Delivery:
     def __init__(self, enrolment: Enrolment, ledger: Ledger, timeout: float) -> None:
         self._enrolment = enrolment
         self._ledger = ledger
-        self._plane = Dependency("control plane")
-        self.backlog = Backlog(self._plane, timeout)
+        self.backlog = Backlog(Dependency("control plane"), timeout)
         self._lock = threading.Lock()
         self._workers = Workers("plane", CONNECTIONS)
         self._workers.start()
@@ -75,20 +74,12 @@ class Delivery:
                 self._workers.run(partial(self._deliver, outcome))
 
     def _deliver(self, outcome: Outcome) -> None:
-        def wanted() -> bool:
-            return outcome.status == "pending"
-
-        if wanted() and outcome.envelope_bytes:
+        if outcome.status == "pending" and outcome.envelope_bytes:
             fields = outcome.envelope_bytes, outcome.event_type, outcome.case_id
-            started = time.monotonic()
-            try:
-                self._plane.call(partial(self._enrolment.submit, *fields), wanted)
-            except BaseException as error:
-                self._ledger.fail([outcome], self._plane.explain(error))
-                self.backlog.failed()
-            else:
+            if self.backlog.attempt(
+                outcome, partial(self._enrolment.submit, *fields), self._ledger
+            ):
                 self._ledger.deliver([outcome])
-                self.backlog.progressed(time.monotonic() - started)
         with self._lock:
             self.backlog.remove([outcome])
 

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from sanning_anchor.errors import DamagedError, StoreError, WitnessError
+from sanning_anchor.errors import DamagedError, WitnessError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.links import (
     Claim,
     Head,
@@ -21,6 +20,7 @@ from sanning_anchor.formats.links import (
 from sanning_anchor.formats.sealing import WriterIdentity
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
+from sanning_anchor.plugins import won
 from sanning_anchor.protocols import ChainStore, Link
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.warning import Warnings
@@ -144,7 +144,7 @@ class Publisher:
         return Head(
             *self._author(),
             number=number,
-            checkpoint=batch.checkpoint.mark(sha256(batch.signed.body)),
+            checkpoint=batch.mark,
             final=batch.checkpoint.final,
             witness=self._timestamp(batch) if number is not None else None,
         )
@@ -168,14 +168,6 @@ class Publisher:
                 f"a head has no timestamp, as the witness failed: {describe(error)}"
             )
             return None
-
-
-def won(store: ChainStore, link: Link) -> bool:
-    """Were no answer taken for a lost race, the racer would fill the chain with links."""
-    created = store.create(link)
-    if created not in (True, False):
-        raise StoreError("create() must give True or False")
-    return created
 
 
 def _writer_of(claim: Link | None) -> str | None:

@@ -38,8 +38,7 @@ class Signing:
         self._identity = identity
         self._ledger = ledger
         self._forward = forward
-        self._signer = Dependency("signer")
-        self.backlog = Backlog(self._signer, settings.timeout, can_stall=not key.in_process)
+        self.backlog = Backlog(Dependency("signer"), settings.timeout, can_stall=not key.in_process)
         self._lock = threading.Lock()
         self._wake = threading.Condition(self._lock)
         self._gathered: list[Outcome] = []
@@ -123,17 +122,9 @@ class Signing:
             self._workers.run(partial(self._sign_remotely, outcome))
 
     def _sign_remotely(self, outcome: Outcome) -> None:
-        def wanted() -> bool:
-            return outcome.status == "pending"
-
-        if wanted() and not outcome.envelope_bytes:
-            started = time.monotonic()
-            try:
-                self._signer.call(partial(outcome.sign, self._identity, self._key.sign), wanted)
-                self.backlog.progressed(time.monotonic() - started)
-            except BaseException as error:
-                self._ledger.fail([outcome], self._signer.explain(error))
-                self.backlog.failed()
+        if outcome.status == "pending" and not outcome.envelope_bytes:
+            sign = partial(outcome.sign, self._identity, self._key.sign)
+            self.backlog.attempt(outcome, sign, self._ledger)
         self._release(outcome)
 
     def _release(self, outcome: Outcome) -> None:

@@ -9,7 +9,6 @@ from itertools import islice
 
 from sanning_anchor.errors import StoreUnavailableError
 from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch, Entry
-from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.checkpoint import MAX_LOST, Mark, Owner
 from sanning_anchor.formats.sealing import WriterIdentity, seal
 from sanning_anchor.formats.times import from_epoch
@@ -167,7 +166,7 @@ class Writer:
         batch = self.store.call(partial(self._seal, outcomes, lost, final), wanted)
         self._number += 1
         drained = self.store.call(partial(self._destination.append, batch), wanted)
-        self._previous = batch.checkpoint.mark(sha256(batch.signed.body))
+        self._previous = batch.mark
         self.closed = final
         with self._wake:
             for event_id in lost:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.formats.links import is_parked, parse_link, slug
-from sanning_anchor.plugins import call_optional
+from sanning_anchor.formats.links import chains_prefix, is_parked, parse_link
+from sanning_anchor.plugins import call_optional, won
 from sanning_anchor.protocols import (
     BatchRef,
     ChainStore,
@@ -136,7 +136,7 @@ def _place_parked(destination: ChainStore, link: Link) -> bool:
     if any(each.data == link.data for each in held):
         return False
     number = max((each.number + 1 for each in held), default=0)
-    while not destination.create(Link(chain, number, link.data)):
+    while not won(destination, Link(chain, number, link.data)):
         number += 1
     return True
 
@@ -158,7 +158,7 @@ def _link_lanes(
                 return _place_parked(destination, link)
             if held.get((link.chain, link.number)) == link.data:
                 return False
-            if not destination.create(link):
+            if not won(destination, link):
                 raise DamagedError(
                     "the destination holds another link there: it has its own history"
                 )
@@ -216,7 +216,7 @@ def copy(
     A write that is throttled or cut off is retried for `timeout` seconds.
     """
     mover = _Mover(jobs, timeout, progress)
-    prefix = f"{slug(agent)}/" if agent else ""
+    prefix = chains_prefix(agent)
     with (
         open_existing(source) as origin,
         open_existing(destination, may_be_empty=True) as target,

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from nacl.signing import SigningKey
 
 from sanning_anchor.formats.batch import Batch, Entry
-from sanning_anchor.formats.canonical import canonical, sha256
+from sanning_anchor.formats.canonical import canonical
 from sanning_anchor.formats.checkpoint import Mark, Owner
 from sanning_anchor.formats.record import GENESIS
 from sanning_anchor.formats.sealing import WriterIdentity, seal
@@ -64,7 +64,7 @@ class SampleWriter:
             lost={str(uuid.uuid4()): Owner(*lost_from)} if lost_from else {},
             final=False,
         )
-        self._previous = batch.checkpoint.mark(sha256(batch.signed.body))
+        self._previous = batch.mark
         return batch
 
 
