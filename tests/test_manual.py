@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from sanning_anchor import keygen
+from tests.support.manuals import MANUALS, pages_of
 from tests.support.plane import API_KEY, control_plane
 from tests.support.servers import program
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = pages_of(ROOT)
 BLOCK = re.compile(r"(<!-- tested by (\S+) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 AFTERWARDS = {
@@ -39,7 +40,8 @@ def script_of(page):
     lines = []
     for _, tested_by, language, code in BLOCK.findall(page.read_text()):
         if tested_by:
-            assert (ROOT / tested_by).exists()
+            # A released page may name a test that has moved since.
+            assert page not in PAGES or (ROOT / tested_by).exists()
         elif language == "python":
             lines.append(code)
         elif language == "sh" and is_local(code):
@@ -47,7 +49,14 @@ def script_of(page):
     return "\n".join([*lines, AFTERWARDS.get(page.name, "")]).strip()
 
 
-@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=f"{name}-{page.name}")
+        for name, manual in MANUALS.items()
+        for page in filter(script_of, pages_of(manual))
+    ],
+)
 def test_the_examples_run(page, provider, tmp_path):
     script = script_of(page)
     if "zstd " in script:

@@ -5,13 +5,11 @@ import re
 import ssl
 import subprocess
 import sys
-from pathlib import Path
 
 from sanning_anchor.testing import ChainStoreConformance, LogStoreConformance, SignerConformance
 from tests.support.servers import Handler, program, serving
 from tests.support.trail import SIGNER
 
-DOCS = Path(__file__).parents[1] / "docs"
 FILE = re.compile(r"^`([\w.]+)`.*:\n\n<!-- tested by .* -->\n```\w+\n((?s:.*?))^```", re.MULTILINE)
 
 
@@ -25,7 +23,7 @@ def run(*command, folder, **variables):
 def follow(page, tmp_path, **variables):
     """What pytest prints. It runs away from the source, so only the installed plugin is found."""
     source, site, tests = (tmp_path / name for name in ("source", "site", "tests"))
-    for name, text in FILE.findall((DOCS / page).read_text()):
+    for name, text in FILE.findall(page.read_text()):
         folder = tests if name.startswith("test_") else source
         folder.mkdir(exist_ok=True)
         (folder / name).write_text(text)
@@ -68,7 +66,7 @@ class Acme(Handler):
         self.reply(200, SIGNER.sign(self.body()))
 
 
-def test_the_signer_page(tmp_path):
+def test_the_signer_page(docs, tmp_path):
     request = (
         "req -x509 -newkey ed25519 -nodes -keyout tls.key -out tls.pem -subj /CN=acme "
         "-addext subjectAltName=IP:127.0.0.1"
@@ -79,11 +77,11 @@ def test_the_signer_page(tmp_path):
     with serving(Acme, tls) as url:
         key = url.replace("http", "acme") + "/test-key"
         output = follow(
-            "signer-plugin.md", tmp_path, ACME_KEY=key, SSL_CERT_FILE=tmp_path / "tls.pem"
+            docs / "signer-plugin.md", tmp_path, ACME_KEY=key, SSL_CERT_FILE=tmp_path / "tls.pem"
         )
     assert passed(output) == checks_of(SignerConformance)
 
 
-def test_the_store_page(tmp_path):
-    output = follow("store-plugin.md", tmp_path)
+def test_the_store_page(docs, tmp_path):
+    output = follow(docs / "store-plugin.md", tmp_path)
     assert passed(output) == checks_of(LogStoreConformance, ChainStoreConformance)

@@ -18,13 +18,13 @@ from tests.support.cli import cli
 from tests.support.servers import program
 
 DOCS = Path(__file__).parents[2] / "docs"
-BLOCK = re.compile(r"<!-- tested by tests/audit/test_audit_pages.py -->\n```(\w+)\n(.*?)```", re.S)
+BLOCK = re.compile(r"<!-- tested by \S+ -->\n```(\w+)\n(.*?)```", re.S)
 
 
 def follow(page, folder, edit=lambda script: script):
     for name in ("zstd", "jq", "sha256sum", "openssl"):
         program(name)
-    blocks = BLOCK.findall((DOCS / page).read_text())
+    blocks = BLOCK.findall(page.read_text())
     assert blocks
     script = "\n".join(
         code if language == "sh" else f"python -c {shlex.quote(code)}" for language, code in blocks
@@ -36,12 +36,14 @@ def follow(page, folder, edit=lambda script: script):
     )
 
 
-def test_the_auditing_page(tmp_path):
+def test_the_auditing_page(docs, tmp_path):
     keygen(tmp_path / "agent.key")
     with authority(tmp_path / "tsa") as tsa:
         shutil.copy(tsa.root, tmp_path / "tsa-root.pem")
         done = follow(
-            "auditing.md", tmp_path, lambda text: text.replace("https://tsa.example.com", tsa.url)
+            docs / "auditing.md",
+            tmp_path,
+            lambda text: text.replace("https://tsa.example.com", tsa.url),
         )
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -53,18 +55,18 @@ def test_the_auditing_page_lists_every_kind_of_finding():
     assert dict(rows) == KINDS
 
 
-def test_stock_tools_check_a_record_of_the_demo(tmp_path):
+def test_stock_tools_check_a_record_of_the_demo(docs, tmp_path):
     cli("demo", cwd=tmp_path, check=True)
-    done = follow("formats.md", tmp_path)
+    done = follow(docs / "formats.md", tmp_path)
     assert (done.returncode, done.stdout.count("Verified Successfully")) == (0, 2), done.stderr
 
 
 @pytest.mark.parametrize("part", ["content", "record", "envelope"])
-def test_stock_tools_notice_a_forgery(store, scene, tmp_path, part):
+def test_stock_tools_notice_a_forgery(docs, store, scene, tmp_path, part):
     key, batch = batches_of(store, scene.runs[0])[0]
     (entry,) = batch.entries
     forged = entry._replace(**{part: getattr(entry, part).replace(b"{", b'{"a":1,', 1)})
     for each, verifies in ((entry, True), (forged, False)):
         key = rewrite(store, key, batch, entries=[each])
         write_folder(tmp_path / "sanning-demo/trail", {key: store.objects.data[key]})
-        assert (follow("formats.md", tmp_path).returncode == 0) == verifies
+        assert (follow(docs / "formats.md", tmp_path).returncode == 0) == verifies

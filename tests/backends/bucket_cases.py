@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
@@ -27,7 +26,6 @@ from tests.support.fault_proxy import FaultProxy
 from tests.support.servers import eventually
 from tests.support.trail import KEY, SIGNER, anchorer_on
 
-DOCS = Path(__file__).parents[2] / "docs"
 WRITES = ("PUT", "POST")
 
 
@@ -68,7 +66,7 @@ def states(url):
 
 def run_example(page, folder):
     """The Python block of a manual page, which asserts its own result."""
-    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.S)
+    (code,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
     SIGNER.save(folder / "agent.key")
     with chdir(folder):
         exec(code, {})

@@ -229,7 +229,7 @@ def test_a_bad_url(address, cause):
     assert cause in refusal(address, secret="hunter2")
 
 
-def test_the_manual(gcs_server, bucket, tmp_path):
+def test_the_manual(docs, gcs_server, bucket, tmp_path):
     gcs_server.buckets["acme-evidence"] = bucket
-    run_example("gcs.md", tmp_path)
+    run_example(docs / "gcs.md", tmp_path)
     assert bucket.live("claims/sanning-anchor.json")

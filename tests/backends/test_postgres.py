@@ -5,7 +5,6 @@ import re
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import psycopg
 import pytest
@@ -23,7 +22,6 @@ from tests.support.postgres import (
 )
 from tests.support.servers import eventually
 
-DOCS = Path(__file__).parents[2] / "docs/postgres.md"
 RECORDS = "sanning_anchor.records"
 
 
@@ -100,11 +98,11 @@ def test_bytes_that_are_no_record_are_kept_for_verify_to_judge(postgres_store):
     assert [postgres_store.read(ref) for ref in postgres_store.find(Selection())] == [batch]
 
 
-def test_finding_and_shallow_reads_need_no_right_to_contents(postgres_url, postgres_store):
+def test_finding_and_shallow_reads_need_no_right_to_contents(docs, postgres_url, postgres_store):
     postgres_store.append(SampleWriter().batch([b"secret"], run_id="run"))
     role, url = new_role(postgres_url)
     psql(postgres_url, POLICIES / "reader.sql", role=role, schema="sanning_anchor")
-    grants = re.search(r"```sql\n(revoke.*?)```", DOCS.read_text(), re.S)[1]
+    grants = re.search(r"```sql\n(revoke.*?)```", (docs / "postgres.md").read_text(), re.S)[1]
     sql(postgres_url, grants.replace("trail_reader", role))
 
     with closing(open_log_store(url)) as store:

@@ -184,8 +184,8 @@ def test_expired_batches_are_excused_by_from(postgres_url):
             sql(postgres_url, f"delete from sanning_anchor.{table}")
 
 
-def test_the_manual(postgres_url, tmp_path):
-    page = (ROOT / "docs/postgres.md").read_text()
+def test_the_manual(docs, postgres_url, tmp_path):
+    page = (docs / "postgres.md").read_text()
     (owner, owner_url), (writer, writer_url), (reader, reader_url) = (
         new_role(postgres_url) for _ in range(3)
     )

@@ -1,6 +1,7 @@
 import base64
 import hashlib
 import threading
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -243,8 +244,10 @@ def test_a_bad_url(url, cause):
     assert cause in refusal(url, secret="hunter2")
 
 
-def test_the_manual(s3_server, monkeypatch, tmp_path):
+def test_the_manual(docs, s3_server, monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
-    s3_server.admin.create_bucket(Bucket="acme-evidence", ObjectLockEnabledForBucket=True)
-    run_example("s3.md", tmp_path)
-    assert len(stored(s3_server, "acme-evidence")) > 3
+    with suppress(s3_server.admin.exceptions.BucketAlreadyOwnedByYou):  # by the other manual
+        s3_server.admin.create_bucket(Bucket="acme-evidence", ObjectLockEnabledForBucket=True)
+    before = s3_server.admin.list_objects_v2(Bucket="acme-evidence")["KeyCount"]
+    run_example(docs / "s3.md", tmp_path)
+    assert len(stored(s3_server, "acme-evidence")) > before + 3

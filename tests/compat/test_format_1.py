@@ -1,15 +1,16 @@
 """Every release must read what the first one wrote."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 from sanning_anchor import Filters, check, copy, verify
 from sanning_anchor.testing import MemoryStore
-from tests.audit.scenes import VECTORS, VERIFIED, judged, whole_run
-from tests.support.trail import KEY, anchorer_on
+from tests.support.agents import QUESTION, agent_with
+from tests.support.trail import KEY, anchorer_on, assert_verified, record
 
-VECTOR = VECTORS / "format-1"
+VECTOR = Path(__file__).parents[1] / "vectors/format-1"
 RUN = "01a2d504-d665-727c-b536-6845ede9a9fd"
 
 
@@ -27,6 +28,6 @@ def test_it_can_be_copied_and_written_to_and_still_meets_its_heads(tmp_path):
     copy(VECTOR / "store", twin := MemoryStore())
     for store in (twin, shutil.copytree(VECTOR / "store", tmp_path / "store")):
         with anchorer_on(store) as anchorer:
-            whole_run(anchorer)
+            record(anchorer, agent_with(), QUESTION)
             assert b"GENESIS" not in anchorer.anchor(b"payout", chain="ledger").event_bytes
-        assert judged(store, expect=VECTOR / "heads.json") == VERIFIED
+        assert_verified(store, expect=VECTOR / "heads.json")
