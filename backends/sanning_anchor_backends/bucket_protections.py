@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from sanning_anchor import Protection
-from sanning_anchor.storage.keys import CHAINS
 from sanning_anchor.storage.object_backed import MARKER_KEY
+from sanning_anchor.storage.object_names import CHAINS
 
 LINKS_KEPT = "links never expire"
 

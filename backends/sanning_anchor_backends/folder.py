@@ -13,7 +13,7 @@ from sanning_anchor import (
     StoreError,
     StoreUnavailableError,
 )
-from sanning_anchor.typed import local_path
+from sanning_anchor._support.user_input import local_path
 
 _LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOTSUP}
 _NO_FILE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO}

@@ -27,7 +27,7 @@ from sanning_anchor.audit.witnessing import Stamps, Witnessing, bridge, timestam
 from sanning_anchor.audit.writers import Writers
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.links import chains_prefix
-from sanning_anchor.protocols import ChainStore, Selection
+from sanning_anchor.plugins.protocols import ChainStore, Selection
 
 
 class Audit:

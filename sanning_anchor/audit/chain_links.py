@@ -8,7 +8,7 @@ from sanning_anchor.audit.findings import Findings
 from sanning_anchor.audit.trust import Trust, signature_failure
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.links import Claim, Head, NamedLink, Statement, is_parked, parse_link
-from sanning_anchor.protocols import ChainStore, Link
+from sanning_anchor.plugins.protocols import ChainStore, Link
 
 
 def check_link(link: Link, trust: Trust, findings: Findings) -> Statement | None:

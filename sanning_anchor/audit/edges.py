@@ -9,7 +9,7 @@ from sanning_anchor.audit.sources import StoreSource
 from sanning_anchor.audit.trust import Trust
 from sanning_anchor.audit.writers import Writers
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.protocols import BatchRef, Depth, Selection
+from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
 
 
 def read_checkpoints(

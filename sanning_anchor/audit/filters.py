@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from datetime import date
 
+from sanning_anchor._support.user_input import moment
 from sanning_anchor.errors import UsageError
-from sanning_anchor.protocols import Selection
-from sanning_anchor.typed import moment
+from sanning_anchor.plugins.protocols import Selection
 
 
 @dataclass(frozen=True, kw_only=True)

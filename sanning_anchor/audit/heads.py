@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from sanning_anchor._support.prefetch import prefetch
+from sanning_anchor._support.user_input import read_bytes
 from sanning_anchor.audit.findings import Findings
 from sanning_anchor.audit.inspection import check_checkpoint
 from sanning_anchor.audit.trust import Trust
@@ -15,10 +17,8 @@ from sanning_anchor.formats.canonical import canonical, parse, sha256, shaped
 from sanning_anchor.formats.checkpoint import Mark
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
-from sanning_anchor.protocols import BatchRef, Depth, Selection
-from sanning_anchor.storage.prefetch import prefetch
-from sanning_anchor.storage.reading import StoreLike, open_existing
-from sanning_anchor.typed import read_bytes
+from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
+from sanning_anchor.storage.opening import StoreLike, open_existing
 
 FORMAT = "sanning-anchor.heads/v1"
 

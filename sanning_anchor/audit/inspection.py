@@ -18,7 +18,7 @@ from sanning_anchor.formats.merkle import Tree
 from sanning_anchor.formats.record import GENESIS
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.steps import ARTIFACT
-from sanning_anchor.protocols import BatchRef, Depth, Selection, StoredObject
+from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection, StoredObject
 
 
 class Sealed(NamedTuple):

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from sanning_anchor.protocols import BatchRef, LogStore, Selection
+from sanning_anchor.plugins.protocols import BatchRef, LogStore, Selection
 
 
 class Listing:

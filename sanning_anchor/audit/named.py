@@ -8,7 +8,7 @@ from sanning_anchor.audit.inspection import Chained
 from sanning_anchor.audit.writers import Writers
 from sanning_anchor.formats.links import NamedLink
 from sanning_anchor.formats.record import GENESIS
-from sanning_anchor.protocols import Selection
+from sanning_anchor.plugins.protocols import Selection
 
 
 class NamedChains:

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from sanning_anchor._support.user_input import local_path
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.pack import BUNDLE, LOGS, MAX_BUNDLE_BYTES, MAX_PACK_BYTES
 from sanning_anchor.storage import object_backed, plain
-from sanning_anchor.storage.keys import BATCHES
-from sanning_anchor.typed import local_path
+from sanning_anchor.storage.object_names import BATCHES
 
 LOG_NAME = re.compile(rf"{LOGS}[0-9a-f-]{{36}}\.json")
 

@@ -14,7 +14,7 @@ from sanning_anchor.formats.links import Timestamp
 from sanning_anchor.formats.merkle import leaf_hash, root_from_path
 from sanning_anchor.formats.pack import BUNDLE, Bundle, PackedEvent, PackedStamp, log_name
 from sanning_anchor.formats.statement import Signed
-from sanning_anchor.protocols import Depth, Selection
+from sanning_anchor.plugins.protocols import Depth, Selection
 
 _WHOLE_PACK = -1
 _MAX_VALUES = 4_000_000

@@ -10,11 +10,8 @@ import msgspec
 import orjson
 from nacl.signing import SigningKey
 
-from sanning_anchor import plugins
 from sanning_anchor.audit.filters import EVERYTHING, Filters
-from sanning_anchor.audit.output import checked_output, writing
 from sanning_anchor.audit.part import Parsed, Part, read_parts
-from sanning_anchor.audit.report import render_report
 from sanning_anchor.audit.search import Found, search
 from sanning_anchor.audit.sources import open_trail
 from sanning_anchor.audit.spreading import Spread
@@ -23,6 +20,8 @@ from sanning_anchor.audit.verification import Verification
 from sanning_anchor.audit.verifying import verify
 from sanning_anchor.audit.witnessing import Stamps, bridge
 from sanning_anchor.errors import DamagedError, UsageError
+from sanning_anchor.exports.output_file import checked_output, writing
+from sanning_anchor.exports.report import render_report
 from sanning_anchor.formats import pack
 from sanning_anchor.formats.canonical import (
     canonical,
@@ -36,8 +35,9 @@ from sanning_anchor.formats.merkle import Tree, leaf_hash
 from sanning_anchor.formats.record import GENESIS
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
-from sanning_anchor.protocols import ChainStore, Depth
-from sanning_anchor.storage.reading import Progress, StoreLike
+from sanning_anchor.plugins import loading
+from sanning_anchor.plugins.protocols import ChainStore, Depth
+from sanning_anchor.storage.opening import Progress, StoreLike
 
 MAX_RECORDS = 50_000
 _REPORT_ALLOWANCE_BYTES = 96 * 2**20
@@ -154,7 +154,7 @@ def bundle(
     filters: Filters = EVERYTHING,
     *,
     keys: KeyLike | Iterable[KeyLike] = (),
-    chain_store: plugins.Location | ChainStore | None = None,
+    chain_store: loading.Location | ChainStore | None = None,
     witness_root: str | os.PathLike[str] | None = None,
     jobs: int | None = None,
     progress: Progress | None = None,
@@ -175,7 +175,7 @@ def bundle(
             raise found.nothing("no record to pack matches the selection")
         if found.records > MAX_RECORDS:
             raise _too_large(f"{MAX_RECORDS:,} records")
-        with _archive(temporary, "w") as archive, plugins.chain_store_at(chain_store) as separate:
+        with _archive(temporary, "w") as archive, loading.chain_store_at(chain_store) as separate:
             packer = _Packer(archive, found)
             for _, part in read_parts(opened.source, found.units(), Depth.CONTENTS):
                 packer.add(part)

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.envelope import Envelope, parse_envelope
 from sanning_anchor.formats.record import Record, parse_record
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.steps import Linkage, linkage_of
-from sanning_anchor.protocols import Depth, Selection
-from sanning_anchor.storage.prefetch import prefetch
+from sanning_anchor.plugins.protocols import Depth, Selection
 
 Unit = Any
 """What a source needs to read one part. Units can be hashed and pickled."""

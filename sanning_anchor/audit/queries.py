@@ -14,7 +14,7 @@ from sanning_anchor.audit.summary import RunSummary
 from sanning_anchor.audit.tree import RunTree, load_trees
 from sanning_anchor.audit.trust import KeyLike, Trust
 from sanning_anchor.audit.verification import Verification
-from sanning_anchor.storage.reading import Progress, StoreLike
+from sanning_anchor.storage.opening import Progress, StoreLike
 
 
 @dataclass(frozen=True)

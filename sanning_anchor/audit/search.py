@@ -9,7 +9,7 @@ from sanning_anchor.audit.part import Parsed, Part, Source, Unit, is_selected, r
 from sanning_anchor.audit.spreading import Spread
 from sanning_anchor.audit.summary import RunSummary
 from sanning_anchor.errors import AnchorError, DamagedError, UsageError
-from sanning_anchor.protocols import BatchRef, Depth, Selection
+from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
 
 _MAX_RUNS_IN_A_LOOKUP = 64
 

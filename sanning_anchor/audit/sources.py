@@ -10,9 +10,9 @@ from sanning_anchor.audit.part import Part, Unit
 from sanning_anchor.audit.spreading import Spread
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.statement import Signed
-from sanning_anchor.protocols import BatchRef, Depth, LogStore, Selection, StoredObject
+from sanning_anchor.plugins.protocols import BatchRef, Depth, LogStore, Selection, StoredObject
 from sanning_anchor.storage import plain
-from sanning_anchor.storage.reading import OpenStore, StoreLike, open_existing, overlooked
+from sanning_anchor.storage.opening import OpenStore, StoreLike, open_existing, overlooked
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
+from sanning_anchor._support.prefetch import windowed_map
+from sanning_anchor._support.redaction import describe
 from sanning_anchor.audit.part import Unit
 from sanning_anchor.errors import UsageError
-from sanning_anchor.plugins import missing_extra
-from sanning_anchor.redaction import describe
-from sanning_anchor.storage.prefetch import windowed_map
-from sanning_anchor.storage.reading import Progress
+from sanning_anchor.plugins.loading import missing_extra
+from sanning_anchor.storage.opening import Progress
 
 R = TypeVar("R")
 

@@ -3,7 +3,7 @@
 from sanning_anchor.audit.findings import Findings
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.storage import object_backed, plain
-from sanning_anchor.storage.reading import OpenStore
+from sanning_anchor.storage.opening import OpenStore
 
 
 def check_store_files(store: OpenStore, has_batches: bool, findings: Findings) -> None:

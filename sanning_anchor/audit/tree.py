@@ -13,7 +13,7 @@ from sanning_anchor.audit.summary import RunSummary, tokens_of
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.steps import ARTIFACT, ARTIFACT_UNREADABLE, PREFIX, RUN_CLOSED
 from sanning_anchor.formats.times import parse_time
-from sanning_anchor.protocols import Depth
+from sanning_anchor.plugins.protocols import Depth
 
 _KINDS = {"chat": "model", "llm": "model", "tool": "tool", "retriever": "retriever"}
 _MAX_ERROR_TEXT = 500

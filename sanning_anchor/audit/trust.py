@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 
+from sanning_anchor._support.user_input import key_bytes, moment, read_text
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.ed25519 import is_sound_key
-from sanning_anchor.typed import key_bytes, moment, read_text
 
 _BOUND = re.compile(r"\s+(from|until)[\s=:]+", re.IGNORECASE)
 NEVER = "~"

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-from sanning_anchor import plugins
+from sanning_anchor._support.user_input import local_path, read_bytes
 from sanning_anchor.audit.audit import Audit
 from sanning_anchor.audit.filters import EVERYTHING, Filters
 from sanning_anchor.audit.findings import BEST_FIRST, Finding, Verdict, worst
@@ -20,9 +20,9 @@ from sanning_anchor.audit.spreading import Spread
 from sanning_anchor.audit.trust import KeyLike, Trust
 from sanning_anchor.audit.verification import Verification
 from sanning_anchor.errors import DamagedError, UsageError
-from sanning_anchor.protocols import ChainStore
-from sanning_anchor.storage.reading import Progress, StoreLike
-from sanning_anchor.typed import local_path, read_bytes
+from sanning_anchor.plugins import loading
+from sanning_anchor.plugins.protocols import ChainStore
+from sanning_anchor.storage.opening import Progress, StoreLike
 
 
 def _unopenable(error: DamagedError) -> Verification:
@@ -35,7 +35,7 @@ def verify(
     filters: Filters = EVERYTHING,
     *,
     expect: HeadsLike | None = None,
-    chain_store: plugins.Location | ChainStore | None = None,
+    chain_store: loading.Location | ChainStore | None = None,
     witness_root: str | os.PathLike[str] | None = None,
     jobs: int | None = None,
     executor: Executor | None = None,
@@ -53,7 +53,7 @@ def verify(
             opened = stack.enter_context(open_trail(trail))
         except DamagedError as error:
             return _unopenable(error)
-        chains = stack.enter_context(plugins.chain_store_at(chain_store))
+        chains = stack.enter_context(loading.chain_store_at(chain_store))
         if chains is not None and not opened.store:
             raise UsageError("that is a pack, and a chain store vouches only for a store")
         if chains is not None and not any(chains.links()):

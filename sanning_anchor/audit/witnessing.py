@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor.audit.chain_links import check_link
 from sanning_anchor.audit.findings import Findings
 from sanning_anchor.audit.inspection import Sealed
@@ -13,9 +14,8 @@ from sanning_anchor.formats.checkpoint import Checkpoint
 from sanning_anchor.formats.links import Head, Timestamp, heads_chain
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import format_time
-from sanning_anchor.plugins import check_timestamp
-from sanning_anchor.protocols import BatchRef, ChainStore, Depth, LogStore, Selection
-from sanning_anchor.storage.prefetch import prefetch
+from sanning_anchor.plugins.loading import check_timestamp
+from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Depth, LogStore, Selection
 
 Stamps = list[tuple[str, Timestamp]]
 """Each timestamp, by the hash of the checkpoint that it covers."""

@@ -10,7 +10,7 @@ from sanning_anchor.audit.inspection import Sealed
 from sanning_anchor.formats.checkpoint import Checkpoint, Mark
 from sanning_anchor.formats.links import Claim, writers_chain
 from sanning_anchor.formats.times import now
-from sanning_anchor.protocols import Selection
+from sanning_anchor.plugins.protocols import Selection
 
 
 @dataclass(slots=True)

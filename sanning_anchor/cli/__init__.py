@@ -8,10 +8,10 @@ from typing import NoReturn
 
 import click
 
+from sanning_anchor._support.redaction import describe, printable, redact
 from sanning_anchor._version import __version__
 from sanning_anchor.cli import auditing, demo, moving, setup
 from sanning_anchor.errors import DamagedError
-from sanning_anchor.redaction import describe, printable, redact
 
 _KEY = re.compile(r"\s*(0x)?[0-9a-f]{64}\s*", re.IGNORECASE)
 

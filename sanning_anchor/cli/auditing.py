@@ -48,8 +48,8 @@ def verify(
 
     Exits 0 if verified, 1 if failed, 3 if incomplete, and 2 on wrong usage.
     """
-    from sanning_anchor.audit.report import checked_report_path
     from sanning_anchor.audit.spreading import dask_executor
+    from sanning_anchor.exports.report import checked_report_path
 
     if report is not None:
         checked_report_path(report)

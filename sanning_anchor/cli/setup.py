@@ -9,7 +9,7 @@ from sanning_anchor.cli import options
 from sanning_anchor.cli.terminal import print_json, print_table, say
 
 if TYPE_CHECKING:
-    from sanning_anchor.diagnosis import Diagnosis
+    from sanning_anchor.operations.doctor import Diagnosis
 
 _STATES = {"on": ("on", "green"), "off": ("off", "yellow"), "unknown": ("could not ask", None)}
 

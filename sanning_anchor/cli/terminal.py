@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from sanning_anchor.redaction import printable
+from sanning_anchor._support.redaction import printable
 
 COLOURS = {"verified": "green", "incomplete": "yellow", "failed": "red"}
 

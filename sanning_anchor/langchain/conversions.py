@@ -24,10 +24,10 @@ from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.outputs import Generation, LLMResult
 from langchain_core.runnables import Runnable
 
+from sanning_anchor.capture.masking import LABELS, MASKED, Masking
+from sanning_anchor.capture.walk import TAG, Conversion, NeedsCare, Walk, class_name
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.canonical import sha256
-from sanning_anchor.langchain.masking import LABELS, MASKED, Masking
-from sanning_anchor.langchain.walk import TAG, Conversion, NeedsCare, Walk, class_name
 
 BINARY = (bytes, bytearray, memoryview)
 

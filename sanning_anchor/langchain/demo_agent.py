@@ -14,8 +14,8 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import Runnable, RunnableLambda
 from langchain_core.tools import BaseTool, tool
 
+from sanning_anchor._support.redaction import describe
 from sanning_anchor.errors import UsageError
-from sanning_anchor.redaction import describe
 
 CLAIM = "Claim 4471: a burst pipe flooded the kitchen. The repair is quoted at 3,200 EUR."
 

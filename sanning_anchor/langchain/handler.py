@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from langchain_core.callbacks import BaseCallbackHandler
 
+from sanning_anchor._support.per_process import PerProcess
+from sanning_anchor.capture.collector import is_collecting
 from sanning_anchor.errors import ConfigurationError, IncompleteTrailError
 from sanning_anchor.formats.record import check_identifier
-from sanning_anchor.langchain.collector import is_collecting
 from sanning_anchor.langchain.dispatch import Call, callback
 from sanning_anchor.langchain.fail_closed import Guard
 from sanning_anchor.langchain.files import FileReader
 from sanning_anchor.langchain.promoted import text
 from sanning_anchor.langchain.runs import Runs
-from sanning_anchor.per_process import PerProcess
 from sanning_anchor.recorder.anchorer import Anchorer
 from sanning_anchor.recorder.outcome import Outcome
 from sanning_anchor.recorder.warning import logger

@@ -9,9 +9,9 @@ from uuid import UUID
 import orjson
 
 from sanning_anchor._version import __version__
+from sanning_anchor.capture.walk import readable
 from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER, canonical_plain, number
 from sanning_anchor.langchain.providers import provider_of
-from sanning_anchor.langchain.walk import readable
 
 Fields = dict[str, Any]
 

@@ -3,9 +3,10 @@
 from uuid import UUID
 from weakref import WeakKeyDictionary
 
+from sanning_anchor._support.redaction import describe
+from sanning_anchor.capture.collector import PutOff
 from sanning_anchor.formats.steps import PREFIX, RunStatus
 from sanning_anchor.langchain import promoted
-from sanning_anchor.langchain.collector import PutOff
 from sanning_anchor.langchain.declared_files import files_in
 from sanning_anchor.langchain.files import FileReader, FileRecord
 from sanning_anchor.langchain.promoted import Fields, known, mapping, text
@@ -13,7 +14,6 @@ from sanning_anchor.langchain.snapshot import Snapshots
 from sanning_anchor.recorder.outcome import Content, Outcome
 from sanning_anchor.recorder.pipeline import Pipeline
 from sanning_anchor.recorder.run_chain import RunChain
-from sanning_anchor.redaction import describe
 
 _MODEL_STARTS = ("chat_model_start", "llm_start")
 _QUICK_TO_PARSE = 2**16

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
+from sanning_anchor._support.per_process import PerProcess
+from sanning_anchor._support.retrying import remaining
 from sanning_anchor.errors import IncompleteTrailError, UsageError
 from sanning_anchor.formats import record
 from sanning_anchor.formats.canonical import MAX_DEPTH, canonical
 from sanning_anchor.formats.steps import is_step
-from sanning_anchor.per_process import PerProcess
-from sanning_anchor.plugins import Location
-from sanning_anchor.protocols import ChainStore, LogStore, Signer, Witness
+from sanning_anchor.plugins.loading import Location
+from sanning_anchor.plugins.protocols import ChainStore, LogStore, Signer, Witness
 from sanning_anchor.recorder.named_chains import NamedChains
 from sanning_anchor.recorder.outcome import Content, Outcome
 from sanning_anchor.recorder.pipeline import INTERRUPTED, Pipeline
@@ -21,7 +22,6 @@ from sanning_anchor.recorder.settings import Settings, open_settings
 from sanning_anchor.recorder.spool import Leftovers
 from sanning_anchor.recorder.warning import logger
 from sanning_anchor.recorder.workers import spawn
-from sanning_anchor.retrying import remaining
 
 _MAX_CHAIN_NAME = 256
 

@@ -5,7 +5,7 @@ from queue import Empty, SimpleQueue
 
 from sanning_anchor.errors import StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.protocols import LogStore
+from sanning_anchor.plugins.protocols import LogStore
 from sanning_anchor.recorder.workers import Workers
 
 _HUNG_CALLS = 8

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
+from sanning_anchor._support.retrying import Dependency
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
-from sanning_anchor.retrying import Dependency
 
 SLOW_DOWN_RECORDS = 8192
 SLOW_DOWN_BYTES = 64 * 2**20

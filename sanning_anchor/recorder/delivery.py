@@ -4,14 +4,14 @@ import threading
 import time
 from functools import partial
 
+from sanning_anchor._support.retrying import Dependency
 from sanning_anchor.errors import PlaneError, PlaneUnavailableError
+from sanning_anchor.plane.client import CONNECTIONS, Plane, Refusal
 from sanning_anchor.recorder.backlog import Backlog
 from sanning_anchor.recorder.key import Key
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
-from sanning_anchor.recorder.plane import CONNECTIONS, Plane, Refusal
 from sanning_anchor.recorder.workers import Workers
-from sanning_anchor.retrying import Dependency
 
 _REFUSAL_SECONDS = 1.0
 

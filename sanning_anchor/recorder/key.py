@@ -3,12 +3,12 @@
 import os
 import time
 
+from sanning_anchor._support.redaction import describe
+from sanning_anchor._support.retrying import Dependency, until
 from sanning_anchor.errors import ConfigurationError, SignerError, SignerUnavailableError
 from sanning_anchor.formats.ed25519 import is_signed, is_sound_key
 from sanning_anchor.formats.statement import message_for
-from sanning_anchor.protocols import Signer
-from sanning_anchor.redaction import describe
-from sanning_anchor.retrying import Dependency, until
+from sanning_anchor.plugins.protocols import Signer
 
 _START_SECONDS = 2
 

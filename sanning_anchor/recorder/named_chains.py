@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from sanning_anchor._support.retrying import Dependency, pause, remaining, until
 from sanning_anchor.errors import DamagedError, StoreUnavailableError
 from sanning_anchor.formats.links import NamedLink, named_chain, parse_link
 from sanning_anchor.formats.record import GENESIS
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import from_epoch
-from sanning_anchor.plugins import won
-from sanning_anchor.protocols import ChainStore, Link
+from sanning_anchor.plugins.loading import won
+from sanning_anchor.plugins.protocols import ChainStore, Link
 from sanning_anchor.recorder.outcome import Content, Outcome
 from sanning_anchor.recorder.pipeline import Pipeline
 from sanning_anchor.recorder.workers import Workers
-from sanning_anchor.retrying import Dependency, pause, remaining, until
 
 _REMEMBERED_CHAINS = 4096
 _LOCKS = 64

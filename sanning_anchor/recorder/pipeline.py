@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from sanning_anchor._support.redaction import describe
+from sanning_anchor._support.retrying import Dependency, remaining
 from sanning_anchor.formats.sealing import WriterIdentity
 from sanning_anchor.recorder.appender import Appender
 from sanning_anchor.recorder.backlog import Backlog
@@ -22,8 +24,6 @@ from sanning_anchor.recorder.spool import Spool
 from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.recorder.workers import spawn
 from sanning_anchor.recorder.writer import Writer
-from sanning_anchor.redaction import describe
-from sanning_anchor.retrying import Dependency, remaining
 
 if TYPE_CHECKING:
     from sanning_anchor.recorder.delivery import Delivery

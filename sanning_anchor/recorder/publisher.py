@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from sanning_anchor._support.redaction import describe
+from sanning_anchor._support.retrying import Dependency, pause, remaining
 from sanning_anchor.errors import DamagedError, WitnessError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.links import (
@@ -20,13 +22,11 @@ from sanning_anchor.formats.links import (
 from sanning_anchor.formats.sealing import WriterIdentity
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
-from sanning_anchor.plugins import won
-from sanning_anchor.protocols import ChainStore, Link
+from sanning_anchor.plugins.loading import won
+from sanning_anchor.plugins.protocols import ChainStore, Link
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.recorder.workers import Workers, spawn
-from sanning_anchor.redaction import describe
-from sanning_anchor.retrying import Dependency, pause, remaining
 
 HEAD_SECONDS = 10.0
 _WITNESS_SECONDS = 5.0

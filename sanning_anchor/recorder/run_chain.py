@@ -3,12 +3,12 @@
 import threading
 from typing import Any
 
+from sanning_anchor._support.redaction import describe
 from sanning_anchor.formats.canonical import canonical_plain
 from sanning_anchor.formats.record import GENESIS, MAX_METADATA_BYTES
 from sanning_anchor.formats.steps import RUN_CLOSED, RunStatus
 from sanning_anchor.recorder.outcome import Content, Outcome
 from sanning_anchor.recorder.pipeline import INTERRUPTED, Pipeline
-from sanning_anchor.redaction import describe
 
 _EMPTY = Content.of(b"{}")
 _MAX_LISTED_IDS = (MAX_METADATA_BYTES - 16_384) // len(canonical_plain(["0" * 36]))

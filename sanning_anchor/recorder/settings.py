@@ -6,19 +6,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sanning_anchor import plugins
+from sanning_anchor._support.redaction import describe
+from sanning_anchor._support.retrying import Dependency, is_lasting, until
 from sanning_anchor.errors import ConfigurationError
 from sanning_anchor.formats.checkpoint import ChainStorePlace
 from sanning_anchor.formats.envelope import Environment
 from sanning_anchor.formats.record import check_identifier
-from sanning_anchor.protocols import ChainStore, LogStore, Witness
+from sanning_anchor.plugins import loading
+from sanning_anchor.plugins.protocols import ChainStore, LogStore, Witness
 from sanning_anchor.recorder.key import Key
 from sanning_anchor.recorder.warning import logger
-from sanning_anchor.redaction import describe
-from sanning_anchor.retrying import Dependency, is_lasting, until
 
 if TYPE_CHECKING:
-    from sanning_anchor.recorder.plane import Plane
+    from sanning_anchor.plane.client import Plane
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ def _timeout(value: object) -> float:
 def _prepare(store: object, role: str, may_be_down: bool = False) -> None:
     try:
         Dependency(role).call(
-            lambda: plugins.call_optional(store, "prepare"),
+            lambda: loading.call_optional(store, "prepare"),
             until(time.monotonic() + _START_SECONDS),
         )
     except Exception as error:
@@ -104,13 +104,13 @@ def open_settings(
     def open_given(opener: Callable[[Any], T], target: object) -> T | None:
         if target is None:
             return None
-        return opened.enter_context(plugins.closing_if_opened(opener(target), target))
+        return opened.enter_context(loading.closing_if_opened(opener(target), target))
 
     known_environment, agent_id = _environment(environment), _agent_id(subject)
     seconds = _timeout(timeout)
     plane = None
     if api_key is not None:
-        from sanning_anchor.recorder.plane import Plane, check_api_key
+        from sanning_anchor.plane.client import Plane, check_api_key
 
         plane = Plane(check_api_key(api_key, known_environment), base_url, seconds)
         opened.callback(plane.close)
@@ -121,26 +121,26 @@ def open_settings(
     if spool is not None and spool == log_store:
         raise ConfigurationError("the spool must be another store than the log_store")
 
-    current = open_given(plugins.open_signer, signer)
+    current = open_given(loading.open_signer, signer)
     if current is None:
         raise ConfigurationError("a signer is needed; make a key with: sanning-anchor keygen FILE")
     key = Key(current)
-    previous = open_given(plugins.open_signer, previous_signer)
+    previous = open_given(loading.open_signer, previous_signer)
     previous_key = None if previous is None else Key(previous)
 
-    logs = open_given(plugins.open_log_store, log_store)
+    logs = open_given(loading.open_log_store, log_store)
     place: ChainStorePlace = "separate"
     if logs is not None and chain_store in (None, log_store):
-        chains = plugins.chain_store_beside(logs, log_store)
+        chains = loading.chain_store_beside(logs, log_store)
         place = "none" if chains is None else "own"
         if chains is not None:
-            opened.enter_context(plugins.closing_if_opened(chains, logs))
+            opened.enter_context(loading.closing_if_opened(chains, logs))
     else:
-        chains = open_given(plugins.open_chain_store, chain_store)
+        chains = open_given(loading.open_chain_store, chain_store)
     if witness is not None and chains is None:
         raise ConfigurationError("a witness needs a chain_store, which keeps its timestamps")
-    second = open_given(plugins.open_log_store, spool)
-    attester = open_given(plugins.open_witness, witness)
+    second = open_given(loading.open_log_store, spool)
+    attester = open_given(loading.open_witness, witness)
 
     _prepare(second, "spool")
     _prepare(logs, "log store", may_be_down=second is not None)

@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from sanning_anchor._support.retrying import Dependency
 from sanning_anchor.formats.sealing import WriterIdentity
 from sanning_anchor.recorder.backlog import Backlog
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.workers import Workers, spawn
-from sanning_anchor.retrying import Dependency
 
 GATHER_SECONDS = 0.2
 CONCURRENT_SIGNATURES = 64

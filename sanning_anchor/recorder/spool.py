@@ -4,16 +4,16 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
+from sanning_anchor._support.redaction import describe
+from sanning_anchor._support.retrying import is_lasting, pause, remaining
 from sanning_anchor.errors import StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.plugins import chain_store_beside
-from sanning_anchor.protocols import BatchRef, LogStore, Selection
+from sanning_anchor.plugins.loading import chain_store_beside
+from sanning_anchor.plugins.protocols import BatchRef, LogStore, Selection
 from sanning_anchor.recorder.appender import Appender
 from sanning_anchor.recorder.publisher import Publisher
 from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.recorder.workers import spawn
-from sanning_anchor.redaction import describe
-from sanning_anchor.retrying import is_lasting, pause, remaining
 from sanning_anchor.storage.transfer import copy
 
 _STORE_PATIENCE_SECONDS = 2.0

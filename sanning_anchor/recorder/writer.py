@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import islice
 
+from sanning_anchor._support.retrying import Dependency, remaining, until
 from sanning_anchor.errors import StoreUnavailableError
 from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch, Entry
 from sanning_anchor.formats.checkpoint import MAX_LOST, Mark, Owner
@@ -20,7 +21,6 @@ from sanning_anchor.recorder.publisher import Publisher
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.spool import Spool
 from sanning_anchor.recorder.workers import spawn
-from sanning_anchor.retrying import Dependency, remaining, until
 
 BATCH_RECORDS = 2048
 BATCH_BYTES = 16 * 2**20

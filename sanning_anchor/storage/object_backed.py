@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor.errors import DamagedError, StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.plugins import call_optional
-from sanning_anchor.protocols import (
+from sanning_anchor.plugins.loading import call_optional
+from sanning_anchor.plugins.protocols import (
     BatchRef,
     Depth,
     Link,
@@ -19,8 +20,7 @@ from sanning_anchor.protocols import (
     Selection,
     StoredObject,
 )
-from sanning_anchor.storage import keys, segment
-from sanning_anchor.storage.prefetch import prefetch
+from sanning_anchor.storage import batch_object, object_names
 
 MARKER_KEY = "sanning-anchor.json"
 MARKER = b'{"layout":"sanning-anchor.store/v1"}\n'
@@ -73,39 +73,39 @@ class ObjectBackedStore:
         return held
 
     def append(self, batch: Batch) -> None:
-        key, data = keys.batch_key(batch), segment.encode(batch)
+        key, data = object_names.batch_key(batch), batch_object.encode(batch)
         held = self._put(key, data)
         # Another zstd may have packed the same batch into other bytes.
         if held != data and not _holds(held, batch):
             raise StoreError(f"{self.objects} holds something else at {key}")
 
     def find(self, selection: Selection) -> Iterable[BatchRef]:
-        listed = self.objects.list(keys.BATCHES, *keys.listing_bounds(selection))
-        return keys.select(listed, selection)
+        listed = self.objects.list(object_names.BATCHES, *object_names.listing_bounds(selection))
+        return object_names.select(listed, selection)
 
     def read(self, ref: BatchRef, depth: Depth = Depth.CONTENTS) -> Batch:
         def first_bytes(length: int) -> bytes:
             data = self.objects.get(ref.name, ref.version, length)
-            if data is None and not any(self.objects.list(keys.BATCHES)):
+            if data is None and not any(self.objects.list(object_names.BATCHES)):
                 raise StoreError(f"{self.objects} is gone, or cannot be seen from this machine")
             if data is None:
                 raise DamagedError("it is listed but cannot be read")
             return data
 
-        batch = segment.decode(first_bytes, depth)
-        if keys.batch_key(batch) != ref.name:
+        batch = batch_object.decode(first_bytes, depth)
+        if object_names.batch_key(batch) != ref.name:
             return replace(batch, problems=[*batch.problems, "it was renamed, moved or duplicated"])
         return batch
 
     def create(self, link: Link) -> bool:
-        return self._put(keys.link_key(link.chain, link.number), link.data) == link.data
+        return self._put(object_names.link_key(link.chain, link.number), link.data) == link.data
 
     def head(self, chain: str, known: int = 0) -> Link | None:
         """Doubles its stride, then halves it: a listing would grow with the chain."""
         last, low, high, stride = None, max(known - 1, 0), None, 1
         while high is None or low < high:
             number = low + stride - 1 if high is None else (low + high) // 2
-            data = self.objects.get(keys.link_key(chain, number), None, MAX_LINK_BYTES)
+            data = self.objects.get(object_names.link_key(chain, number), None, MAX_LINK_BYTES)
             if data is None:
                 high = number
             else:
@@ -114,9 +114,11 @@ class ObjectBackedStore:
         return self.head(chain) if last is None and known > 1 else last
 
     def links(self, prefix: str = "") -> Iterator[Link]:
-        listed = self.objects.list(keys.CHAINS + prefix)
+        listed = self.objects.list(object_names.CHAINS + prefix)
         numbers: dict[str, array[int]] = defaultdict(lambda: array("Q"))
-        for link in prefetch(self._link, (each for each in listed if not keys.is_litter(each.key))):
+        for link in prefetch(
+            self._link, (each for each in listed if not object_names.is_litter(each.key))
+        ):
             numbers[link.chain].append(link.number)
             yield link
         for chain, seen in numbers.items():
@@ -126,13 +128,13 @@ class ObjectBackedStore:
         """A listing made during writing can show a link, yet not the one before."""
         for before, after in pairwise((-1, *seen)):
             for number in range(before + 1, after):
-                data = self.objects.get(keys.link_key(chain, number), None, MAX_LINK_BYTES)
+                data = self.objects.get(object_names.link_key(chain, number), None, MAX_LINK_BYTES)
                 if data is None:
                     break
                 yield Link(chain, number, data)
 
     def _link(self, stored: StoredObject) -> Link:
-        place = keys.link_place(stored.key)
+        place = object_names.link_place(stored.key)
         if place is None:
             return Link(stored.key, 0, b"", "it is not named as a link is")
         data = self.objects.get(stored.key, stored.version, MAX_LINK_BYTES)
@@ -141,7 +143,7 @@ class ObjectBackedStore:
 
 def _holds(held: bytes, batch: Batch) -> bool:
     try:
-        other = segment.decode(lambda _: held, Depth.CONTENTS)
+        other = batch_object.decode(lambda _: held, Depth.CONTENTS)
     except DamagedError:
         return False
     return not other.problems and (other.signed, other.index_bytes, other.entries) == (

@@ -10,8 +10,8 @@ from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.canonical import Hash, canonical_struct, parse_as, sha256
 from sanning_anchor.formats.envelope import parse_envelope
 from sanning_anchor.formats.record import MAX_CONTENT_BYTES, parse_record
-from sanning_anchor.protocols import Depth, ObjectStore, StoredObject
-from sanning_anchor.storage.keys import is_litter
+from sanning_anchor.plugins.protocols import Depth, ObjectStore, StoredObject
+from sanning_anchor.storage.object_names import is_litter
 
 MARKER_KEY = "sanning-logstore.json"
 MARKER = b'{"layout":"sanning.logstore/v1"}'

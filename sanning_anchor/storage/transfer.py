@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from sanning_anchor._support.retrying import Dependency, until
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.links import chains_prefix, is_parked, parse_link
-from sanning_anchor.plugins import call_optional, won
-from sanning_anchor.protocols import (
+from sanning_anchor.plugins.loading import call_optional, won
+from sanning_anchor.plugins.protocols import (
     BatchRef,
     ChainStore,
     Depth,
@@ -20,11 +21,10 @@ from sanning_anchor.protocols import (
     Selection,
     StoredObject,
 )
-from sanning_anchor.retrying import Dependency, until
 from sanning_anchor.storage import plain
 from sanning_anchor.storage.object_backed import ObjectBackedStore
+from sanning_anchor.storage.opening import OpenStore, Progress, StoreLike, open_existing, overlooked
 from sanning_anchor.storage.plain import PlainLayout
-from sanning_anchor.storage.reading import OpenStore, Progress, StoreLike, open_existing, overlooked
 
 Step = Callable[[], bool | None]
 """Moves one thing. False if it was there already, None if there was nothing to move."""

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from sanning_anchor.protocols import ChainStore, Link
+from sanning_anchor.plugins.protocols import ChainStore, Link
 from sanning_anchor.testing.samples import race
 
 

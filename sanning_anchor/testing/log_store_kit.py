@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import msgspec
 
+from sanning_anchor._support.retrying import Dependency, until
 from sanning_anchor.errors import StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.statement import Signed
-from sanning_anchor.protocols import Depth, LogStore, Selection
-from sanning_anchor.retrying import Dependency, until
+from sanning_anchor.plugins.protocols import Depth, LogStore, Selection
 from sanning_anchor.testing.samples import SampleWriter, race
 
 ODD_CONTENTS = (

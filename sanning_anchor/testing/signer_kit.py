@@ -3,7 +3,7 @@
 import random
 
 from sanning_anchor.formats.ed25519 import is_signed, is_sound_key
-from sanning_anchor.protocols import Signer
+from sanning_anchor.plugins.protocols import Signer
 from sanning_anchor.recorder.anchorer import Anchorer
 from sanning_anchor.recorder.signing import CONCURRENT_SIGNATURES
 from sanning_anchor.testing.memory import MemoryStore

@@ -12,7 +12,7 @@ from sanning_anchor import Selection
 from sanning_anchor.formats.canonical import canonical, sha256
 from sanning_anchor.formats.merkle import Tree
 from sanning_anchor.formats.statement import Signed
-from sanning_anchor.storage import keys, segment
+from sanning_anchor.storage import batch_object, object_names
 
 SMALL_ORDER_KEY = bytes([1]) + bytes(31)
 
@@ -42,8 +42,8 @@ def rewrite(store, key, batch, **changes):
     """Stores the changed batch with a right checksum and under a right name, which it returns."""
     forged = replace(batch, **changes)
     del store.objects.data[key]
-    store.objects.data[keys.batch_key(forged)] = segment.encode(forged)
-    return keys.batch_key(forged)
+    store.objects.data[object_names.batch_key(forged)] = batch_object.encode(forged)
+    return object_names.batch_key(forged)
 
 
 def signed_envelope(envelope, signer):

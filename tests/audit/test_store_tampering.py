@@ -5,7 +5,7 @@ import zstandard
 
 from sanning_anchor import Filters, verify
 from sanning_anchor.formats.links import parse_link
-from sanning_anchor.storage import keys, segment
+from sanning_anchor.storage import batch_object, object_names
 from tests.audit.forging import (
     SMALL_ORDER_KEY,
     SmallOrderSigner,
@@ -31,7 +31,7 @@ RECORDS = 25
 
 def place_of(key):
     """What a finding calls an object."""
-    place = keys.link_place(key)
+    place = object_names.link_place(key)
     return f"link {place[1]} of {place[0]}" if place else key
 
 
@@ -234,7 +234,7 @@ def test_a_batch_that_unpacks_to_gigabytes_is_refused_unopened(
     bomb = zstandard.FRAME_HEADER + header + b"\x02\x00\x10x" * (2**16 - 1) + b"\x03\x00\x10x"
     assert zstandard.ZstdDecompressor().stream_reader(bomb).read(2**20) == b"x" * 2**20
     key, batch = batches_of(store, scene.runs[1])[1]
-    monkeypatch.setattr(segment, "_contents_frame", lambda entries: bomb)
+    monkeypatch.setattr(batch_object, "_contents_frame", lambda entries: bomb)
     rewrite(store, key, batch)
     assert f"{key}: its contents would unpack to more than" in messages(verify(store, KEY))
 

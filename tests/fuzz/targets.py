@@ -14,7 +14,7 @@ import sanning_anchor as api
 from sanning_anchor.formats.canonical import canonical, sha256
 from sanning_anchor.formats.merkle import Tree
 from sanning_anchor.formats.statement import Signed, message_for
-from sanning_anchor.storage import keys, segment
+from sanning_anchor.storage import batch_object, object_names
 from sanning_anchor.testing import MemoryStore
 from tests.audit.forging import read_zip, sealed, signed_envelope, write_zip
 from tests.audit.scenes import VECTORS, clone
@@ -126,8 +126,8 @@ def batch(data):
         forged = _signed_by_the_writer(entries, body, index)
     del store.objects.data[key]
     with suppress(api.DamagedError):
-        key = keys.batch_key(forged)
-    store.objects.data[key] = segment.encode(forged)
+        key = object_names.batch_key(forged)
+    store.objects.data[key] = batch_object.encode(forged)
     result = _audit(store, choose)
     assert result.verdict == "failed" or level == "key holder" or forged == original
 

@@ -9,8 +9,8 @@ import pytest
 from langchain_core.runnables import RunnableLambda
 
 from sanning_anchor import AnchorCallbackHandler, Selection, SignerUnavailableError, verify
+from sanning_anchor._support.retrying import Dependency
 from sanning_anchor.recorder import backlog, ledger
-from sanning_anchor.retrying import Dependency
 from sanning_anchor.testing.samples import race
 from tests.support.agents import QUESTION, Scripted, agent_with
 from tests.support.faults import FaultyStore, RemoteSigner

@@ -8,13 +8,13 @@ from typing import Any
 import orjson
 import urllib3
 
+from sanning_anchor._support.connections import is_loopback, pool_for
+from sanning_anchor._support.per_process import PerProcess
+from sanning_anchor._support.redaction import MASK, describe, redact
 from sanning_anchor._version import __version__
-from sanning_anchor.connections import is_loopback, pool_for
 from sanning_anchor.errors import ConfigurationError, PlaneError, PlaneUnavailableError
 from sanning_anchor.formats.canonical import sha256
-from sanning_anchor.per_process import PerProcess
 from sanning_anchor.recorder.key import Key
-from sanning_anchor.redaction import MASK, describe, redact
 
 DEFAULT_BASE_URL = "https://console.sanning.io"
 CONNECTIONS = 32

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sanning_anchor._support.user_input import local_path
 from sanning_anchor.errors import UsageError
-from sanning_anchor.typed import local_path
 
 
 def checked_output(path: str | os.PathLike[str], starts_with: bytes) -> Path:

@@ -12,10 +12,10 @@ from typing import Any, TypeVar, cast
 
 import pluggy
 
-from sanning_anchor import hookspecs
+from sanning_anchor._support.redaction import describe
 from sanning_anchor.errors import AnchorError, ConfigurationError, StoreError
-from sanning_anchor.protocols import ChainStore, Link, LogStore, Signer, Witness
-from sanning_anchor.redaction import describe
+from sanning_anchor.plugins import hookspecs
+from sanning_anchor.plugins.protocols import ChainStore, Link, LogStore, Signer, Witness
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]

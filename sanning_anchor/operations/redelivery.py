@@ -8,20 +8,20 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from sanning_anchor import plugins
+from sanning_anchor._support.prefetch import windowed_map
+from sanning_anchor._support.retrying import Dependency, until
 from sanning_anchor.audit.filters import EVERYTHING, Filters
 from sanning_anchor.audit.part import Parsed, read_parts
 from sanning_anchor.audit.search import search
 from sanning_anchor.audit.sources import open_trail
 from sanning_anchor.audit.spreading import Spread
 from sanning_anchor.errors import PlaneError, PlaneUnavailableError, UsageError
-from sanning_anchor.protocols import Depth, Signer
+from sanning_anchor.plane.client import CONNECTIONS, Plane, check_api_key, key_environment
+from sanning_anchor.plugins import loading
+from sanning_anchor.plugins.protocols import Depth, Signer
 from sanning_anchor.recorder.delivery import Enrolment
 from sanning_anchor.recorder.key import Key
-from sanning_anchor.recorder.plane import CONNECTIONS, Plane, check_api_key, key_environment
-from sanning_anchor.retrying import Dependency, until
-from sanning_anchor.storage.prefetch import windowed_map
-from sanning_anchor.storage.reading import Progress, StoreLike
+from sanning_anchor.storage.opening import Progress, StoreLike
 
 
 @dataclass
@@ -71,7 +71,7 @@ def redeliver(
     *,
     api_key: str,
     base_url: str | None = None,
-    signer: Signer | plugins.Location | None = None,
+    signer: Signer | loading.Location | None = None,
     timeout: float = 30,
     progress: Progress | None = None,
 ) -> Redelivery:
@@ -82,7 +82,7 @@ def redeliver(
         key = None
         if signer is not None:
             key = Key(
-                stack.enter_context(plugins.closing_if_opened(plugins.open_signer(signer), signer))
+                stack.enter_context(loading.closing_if_opened(loading.open_signer(signer), signer))
             )
         opened = stack.enter_context(open_trail(store))
         found = search(opened.source, filters, opened.spread(Spread()))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from sanning_anchor._support.redaction import describe
 from sanning_anchor.errors import (
     AnchorError,
     PlaneUnavailableError,
@@ -12,7 +13,6 @@ from sanning_anchor.errors import (
     SignerUnavailableError,
     StoreUnavailableError,
 )
-from sanning_anchor.redaction import describe
 
 T = TypeVar("T")
 

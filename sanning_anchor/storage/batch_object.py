@@ -19,7 +19,7 @@ import zstandard
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.statement import Signed
-from sanning_anchor.protocols import Depth
+from sanning_anchor.plugins.protocols import Depth
 
 _SKIPPABLE = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A50

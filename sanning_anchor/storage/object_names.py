@@ -7,7 +7,7 @@ from datetime import date, timedelta
 
 from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch
 from sanning_anchor.formats.links import slug
-from sanning_anchor.protocols import BatchRef, Selection, StoredObject
+from sanning_anchor.plugins.protocols import BatchRef, Selection, StoredObject
 
 BATCHES = "batches/"
 CHAINS = "chains/"

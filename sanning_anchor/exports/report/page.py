@@ -12,10 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sanning_anchor._support.redaction import printable
 from sanning_anchor._version import __version__
 from sanning_anchor.audit.filters import EVERYTHING, Filters
-from sanning_anchor.audit.output import checked_output, writing
-from sanning_anchor.audit.report.contents import Contents
 from sanning_anchor.audit.search import Found, search
 from sanning_anchor.audit.sources import open_trail
 from sanning_anchor.audit.spreading import Spread
@@ -29,9 +28,10 @@ from sanning_anchor.audit.tree import (
 )
 from sanning_anchor.audit.verification import Verification
 from sanning_anchor.errors import DamagedError
+from sanning_anchor.exports.output_file import checked_output, writing
+from sanning_anchor.exports.report.contents import Contents
 from sanning_anchor.formats.times import now
-from sanning_anchor.redaction import printable
-from sanning_anchor.storage.reading import StoreLike
+from sanning_anchor.storage.opening import StoreLike
 
 if TYPE_CHECKING:
     import jinja2

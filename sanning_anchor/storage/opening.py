@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from sanning_anchor import plugins
+from sanning_anchor._support.redaction import redact
 from sanning_anchor.errors import UsageError
-from sanning_anchor.protocols import BatchRef, ChainStore, LogStore, Selection
-from sanning_anchor.redaction import redact
+from sanning_anchor.plugins import loading
+from sanning_anchor.plugins.protocols import BatchRef, ChainStore, LogStore, Selection
 from sanning_anchor.storage.object_backed import ObjectBackedStore
 from sanning_anchor.storage.plain import PlainLayout
 
 Progress = Callable[[int, int], object]
 """Called with how much is done, and how much there is."""
 
-StoreLike = plugins.Location | LogStore
+StoreLike = loading.Location | LogStore
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ def open_existing(target: StoreLike, may_be_empty: bool = False) -> Iterator[Ope
     """Raises `UsageError` if there is no store there."""
     with ExitStack() as opened:
         logs = opened.enter_context(
-            plugins.closing_if_opened(plugins.open_log_store(target), target)
+            loading.closing_if_opened(loading.open_log_store(target), target)
         )
-        chains = plugins.chain_store_beside(logs, target)
+        chains = loading.chain_store_beside(logs, target)
         if chains is not None:
-            opened.enter_context(plugins.closing_if_opened(chains, logs))
+            opened.enter_context(loading.closing_if_opened(chains, logs))
         marker = plain = None
         if isinstance(logs, ObjectBackedStore):
             marker, plain = logs.marker(), PlainLayout.beside(logs)

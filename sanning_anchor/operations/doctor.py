@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from sanning_anchor import plugins
+from sanning_anchor._support.redaction import MASK, describe, looks_like_a_key, redact
+from sanning_anchor._support.user_input import local_path
 from sanning_anchor.errors import ConfigurationError, UsageError
 from sanning_anchor.formats.statement import message_for
-from sanning_anchor.protocols import Protection, Selection
+from sanning_anchor.plugins import loading
+from sanning_anchor.plugins.protocols import Protection, Selection
 from sanning_anchor.recorder.key import Key
-from sanning_anchor.redaction import MASK, describe, looks_like_a_key, redact
-from sanning_anchor.storage.reading import open_existing
-from sanning_anchor.typed import local_path
+from sanning_anchor.storage.opening import open_existing
 
 _SAMPLES = 5
 _KEY_SUFFIXES = (".key", ".pem")
@@ -50,15 +50,15 @@ def _latency_ms(call: Callable[[], object], samples: int) -> float:
 
 
 def _examine_signer(url: str, found: Diagnosis) -> None:
-    with plugins.closing_if_opened(plugins.open_signer(url), url) as signer:
+    with loading.closing_if_opened(loading.open_signer(url), url) as signer:
         found.public_key = Key(signer).public_key
         found.latency_ms = _latency_ms(lambda: signer.sign(message_for("probe", b"")), _SAMPLES)
-        found.protections += plugins.call_optional(signer, "protections") or ()
+        found.protections += loading.call_optional(signer, "protections") or ()
 
 
 def _examine_store(url: str, found: Diagnosis) -> None:
     with open_existing(url, may_be_empty=True) as store:
-        found.protections += plugins.call_optional(store.logs, "protections") or ()
+        found.protections += loading.call_optional(store.logs, "protections") or ()
         try:
             found.holds_batches = any(store.logs.find(Selection()))
         except UsageError:
@@ -66,13 +66,13 @@ def _examine_store(url: str, found: Diagnosis) -> None:
 
 
 def _examine_chain_store(url: str, found: Diagnosis) -> None:
-    with plugins.closing_if_opened(plugins.open_chain_store(url), url) as store:
+    with loading.closing_if_opened(loading.open_chain_store(url), url) as store:
         found.latency_ms = _latency_ms(lambda: store.head("doctor/none"), 1)
-        found.protections += plugins.call_optional(store, "protections") or ()
+        found.protections += loading.call_optional(store, "protections") or ()
 
 
 def _examine_witness(url: str, found: Diagnosis) -> None:
-    with plugins.closing_if_opened(plugins.open_witness(url), url) as witness:
+    with loading.closing_if_opened(loading.open_witness(url), url) as witness:
         found.latency_ms = _latency_ms(lambda: witness.timestamp(os.urandom(16)), 1)
 
 
@@ -85,7 +85,7 @@ _EXAMINERS = {
 
 
 def _role(url: str) -> str:
-    roles = [role for role in plugins.roles(url) if role in _EXAMINERS]
+    roles = [role for role in loading.roles(url) if role in _EXAMINERS]
     if not roles:
         raise ConfigurationError("its plugin opens nothing")
     if "signer" in roles and len(roles) > 1:
@@ -95,7 +95,7 @@ def _role(url: str) -> str:
     return roles[0]
 
 
-def doctor(url: plugins.Location) -> Diagnosis:
+def doctor(url: loading.Location) -> Diagnosis:
     """Never raises: what goes wrong is the diagnosis's `error`."""
     url = os.fspath(url)
     if "://" not in url and looks_like_a_key(url) and not os.path.exists(url):

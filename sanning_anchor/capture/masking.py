@@ -5,8 +5,8 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
-from sanning_anchor.langchain.walk import TAG
-from sanning_anchor.redaction import MASK
+from sanning_anchor._support.redaction import MASK
+from sanning_anchor.capture.walk import TAG
 
 MASKED = {TAG: "masked"}
 LABELS = ("env", "header", "uri", "url")

@@ -1,0 +1,1 @@
+"""Small helpers that the rest of the package shares. Nothing here is public."""

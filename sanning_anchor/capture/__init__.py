@@ -1,0 +1,1 @@
+"""Turns the steps of any framework into records."""

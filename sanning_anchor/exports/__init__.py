@@ -1,0 +1,1 @@
+"""Files made from checked records: a pack, a report, a table."""

@@ -1,0 +1,1 @@
+"""What an operator does to a trail, besides recording and checking it."""

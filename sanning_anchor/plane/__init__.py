@@ -1,0 +1,1 @@
+"""The client of Sanning's control plane."""

@@ -1,0 +1,1 @@
+"""Answers questions about a trail, from checked records only."""
