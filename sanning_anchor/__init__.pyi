@@ -16,6 +16,7 @@ from .audit.verification import Verification as Verification
 from .audit.verifying import check as check
 from .audit.verifying import verify as verify
 from .errors import AnchorError as AnchorError
+from .errors import ArchivedError as ArchivedError
 from .errors import ConfigurationError as ConfigurationError
 from .errors import DamagedError as DamagedError
 from .errors import IncompleteTrailError as IncompleteTrailError

@@ -28,6 +28,10 @@ class StoreUnavailableError(StoreError):
     """A store did not answer, or asked for patience. The call is retried."""
 
 
+class ArchivedError(StoreError):
+    """An object is in cold storage, and must be restored before it can be read."""
+
+
 class SignerError(AnchorError):
     """A signer refused, and will refuse again: a disabled key, a denied call."""
 

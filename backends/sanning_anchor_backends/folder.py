@@ -129,6 +129,14 @@ class Folder:
                 if error.errno not in _NO_FILE:
                     raise self._error("read", error) from error
 
+    def folders(self, prefix: str) -> Iterator[str]:
+        try:
+            with os.scandir(os.path.join(self.path, prefix)) as entries:
+                yield from (each.name for each in entries if each.is_dir(follow_symlinks=False))
+        except OSError as error:
+            if error.errno not in _NO_FILE:
+                raise self._error("read", error) from error
+
     def protections(self) -> Iterator[Protection]:
         existing = self.path
         while not os.path.lexists(existing):

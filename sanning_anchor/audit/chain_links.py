@@ -54,7 +54,7 @@ class ChainLinks:
         lengths: dict[str, int] = defaultdict(int)
         for link in store.links(prefix):
             statement = check_link(link, trust, findings)
-            if link.chain.endswith("/writers"):
+            if link.chain.endswith(("/writers", "/leases")):
                 links.claims[link.chain][link.number] = (
                     statement if isinstance(statement, Claim) else None
                 )

@@ -13,14 +13,14 @@ from pathlib import Path
 from sanning_anchor._support.user_input import local_path
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.pack import BUNDLE, LOGS, MAX_BUNDLE_BYTES, MAX_PACK_BYTES
-from sanning_anchor.storage import object_backed, plain
+from sanning_anchor.storage import plain
 from sanning_anchor.storage.object_names import BATCHES
 
 LOG_NAME = re.compile(rf"{LOGS}[0-9a-f-]{{36}}\.json")
 
 _REMOTE = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _ESCAPES = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\.(/|$)")
-_STORE_ENTRIES = (object_backed.MARKER_KEY, plain.MARKER_KEY, BATCHES, plain.ENVELOPES)
+_STORE_ENTRIES = ("sanning-anchor.json", "sanning-logstore.json", BATCHES, plain.ENVELOPES)
 _ZIP_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,

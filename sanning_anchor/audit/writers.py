@@ -8,7 +8,7 @@ from sanning_anchor.audit.findings import Findings
 from sanning_anchor.audit.heads import ExpectedHead
 from sanning_anchor.audit.inspection import Sealed
 from sanning_anchor.formats.checkpoint import Checkpoint, Mark
-from sanning_anchor.formats.links import Claim, writers_chain
+from sanning_anchor.formats.links import Claim, chains_prefix
 from sanning_anchor.formats.times import now
 from sanning_anchor.plugins.protocols import Selection
 
@@ -207,7 +207,7 @@ class Writers:
         unclaimed = {
             writer_id
             for writer_id, writer in self._writers.items()
-            if writer.claim is None and writers_chain(writer.agent_id) == chain
+            if writer.claim is None and chain.startswith(chains_prefix(writer.agent_id))
         }
         spare, expected = len(unclaimed), 0
         for number, claim in sorted(claims.items()):

@@ -1,4 +1,4 @@
-"""A batch: records and the signed checkpoint over them. It stands alone."""
+"""A batch: records and the signed checkpoint over them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sanning_anchor.formats.canonical import parse_as, sha256
 from sanning_anchor.formats.checkpoint import Checkpoint, Index, Mark
+from sanning_anchor.formats.label import label_of
 from sanning_anchor.formats.statement import Signed
 
 MAX_SPAN_SECONDS = 86_400
@@ -41,3 +42,8 @@ class Batch:
     @cached_property
     def index(self) -> Index:
         return parse_as(self.index_bytes, Index, "the index")
+
+    @cached_property
+    def label(self) -> str:
+        """What a listing says about the runs and cases in it."""
+        return label_of(self.index, self.checkpoint.batch, self.checkpoint.checkpoint_version)

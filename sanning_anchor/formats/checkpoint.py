@@ -1,4 +1,4 @@
-"""The checkpoint: a writer's signed word on one batch, and on all that came before it."""
+"""The checkpoint and the index: what a writer signs about one batch and the batches before it."""
 
 from typing import Annotated, Literal
 
@@ -6,10 +6,11 @@ import msgspec
 
 from sanning_anchor.formats.canonical import Count, Hash
 from sanning_anchor.formats.envelope import Environment, EventId
+from sanning_anchor.formats.lease import Certificate, Lease, WriterId
 from sanning_anchor.formats.times import Time
 
-WriterId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 ChainStorePlace = Literal["own", "separate", "none"]
+ListingHash = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 STAMP_VERSION: Literal["sanning.stamp/v1"] = "sanning.stamp/v1"
 MAX_LOST = 10_000
@@ -22,7 +23,7 @@ class Subtree(msgspec.Struct, frozen=True):
 
 
 class Stamp(msgspec.Struct, frozen=True):
-    """The members that every verifier of the ecosystem knows."""
+    """The members of a checkpoint that Sanning's own verifier knows."""
 
     stamp_version: Literal["sanning.stamp/v1"]
     org_ref: str
@@ -34,16 +35,16 @@ class Stamp(msgspec.Struct, frozen=True):
 
 
 class Mark(msgspec.Struct, frozen=True, gc=False):
-    """A place on a writer's chain of checkpoints."""
+    """Points at one checkpoint of a writer."""
 
     batch: Count
     hash: Hash
     time: Time
-    """No record in this batch or an earlier one is later than this."""
+    """The latest time of any record in this batch or an earlier one."""
 
 
-class Checkpoint(Stamp, frozen=True):
-    checkpoint_version: Literal[1]
+class Checkpoint(Stamp, frozen=True, omit_defaults=True):
+    checkpoint_version: Literal[1, 2]
     agent_id: str
     environment: Environment
     public_key: Hash
@@ -55,6 +56,16 @@ class Checkpoint(Stamp, frozen=True):
     lost: list[EventId]
     final: bool
     chain_store: ChainStorePlace
+    lease: Lease | None = None
+    """None in format 1."""
+    successor: WriterId | None = None
+    """On a final checkpoint, the writer that takes over the runs that are still open."""
+    certificate: Certificate | None = None
+    """Present if `public_key` is a delegated key."""
+
+    def __post_init__(self) -> None:
+        if (self.lease is None) != (self.checkpoint_version == 1):
+            raise ValueError("a checkpoint has a lease in format 2, and only there")
 
     def mark(self, own_hash: str) -> Mark:
         latest = max(self.interval_end, self.previous.time if self.previous else "")
@@ -62,17 +73,23 @@ class Checkpoint(Stamp, frozen=True):
 
 
 class Owner(msgspec.Struct, frozen=True, array_like=True):
+    """The run and the case that a record belongs to."""
+
     run_id: str | None
     case_id: str | None
 
 
-class Index(msgspec.Struct, frozen=True):
-    """What a batch is about. It stays in the store; only its salted hash travels in packs."""
+class Index(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Says which runs and cases a batch holds. It stays in the store; packs carry only its hash."""
 
     salt: str
     runs: list[str]
     cases: list[str]
     lost_by: list[Owner]
-    """Whose each id in the checkpoint's `lost` was. These count among `runs` and `cases`."""
+    """The owner of each id in the checkpoint's `lost`. These count among `runs` and `cases`."""
     without_content: list[Count]
     """Positions of the records whose content, a file, was not kept."""
+    listing: ListingHash | None = None
+    """The running hash of how the writer's batches are listed, this one included. Format 2."""
+    builds_on: Count | None = None
+    """The earliest batch of this writer that is needed to decode this batch's contents."""

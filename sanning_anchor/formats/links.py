@@ -1,15 +1,18 @@
-"""What a writer puts in a chain store, and under which names."""
+"""The signed links that a chain store holds, and the names of their chains."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from math import ceil
+from typing import Any, NamedTuple
 
 import msgspec
 
 from sanning_anchor.formats.canonical import Count, Hash, parse_as, sha256
-from sanning_anchor.formats.checkpoint import Mark, WriterId
+from sanning_anchor.formats.checkpoint import Mark
+from sanning_anchor.formats.lease import Certificate, Lease, WriterId
 from sanning_anchor.formats.statement import Signed
-from sanning_anchor.formats.times import Time
+from sanning_anchor.formats.times import Time, to_epoch
 
 
 @lru_cache(maxsize=256)
@@ -24,12 +27,20 @@ def chains_prefix(agent_id: str | None) -> str:
     return f"{slug(agent_id)}/" if agent_id else ""
 
 
-def writers_chain(agent_id: str) -> str:
-    return f"{slug(agent_id)}/writers"
+CLAIMS = {1: "writers", 2: "leases"}
+"""The last word of the chain of an agent's claims, in each format."""
+
+
+def claims_chain(agent_id: str, version: int = 2) -> str:
+    return f"{slug(agent_id)}/{CLAIMS[version]}"
 
 
 def heads_chain(agent_id: str, writer: str) -> str:
     return f"{slug(agent_id)}/heads/{writer}"
+
+
+def acknowledgements_chain(agent_id: str, writer: str) -> str:
+    return f"{slug(agent_id)}/acknowledgements/{writer}"
 
 
 def named_chain(agent_id: str, chain_key: str) -> str:
@@ -45,23 +56,64 @@ def is_parked(chain: str) -> bool:
     return chain.split("/")[1:2] == ["parked"]
 
 
-class _Statement(msgspec.Struct, frozen=True, tag_field="kind"):
+class SignedLink(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True, kw_only=True):
+    """The members that every link has."""
+
     agent_id: str
-    writer: WriterId
     public_key: Hash
     time: Time
     number: Count | None
-    """Its place on its chain, unless it was parked."""
+    """Its place on its chain. None if it was parked in a spool."""
 
 
-class Claim(_Statement, frozen=True, tag="claim"):
-    """A writer's place among those of its agent."""
+class WriterLink(SignedLink, frozen=True, kw_only=True):
+    """A link about one writer."""
+
+    writer: WriterId
+    certificate: Certificate | None = None
+    """Present if `public_key` is a delegated key."""
+
+
+class Claim(WriterLink, frozen=True, kw_only=True, tag="claim"):
+    """Gives a writer a number among those of its agent, so that removing the writer shows."""
 
     previous_writer: WriterId | None
+    lease: Lease | None = None
+    """None in format 1. The members below are those of a format-2 claim that has a number."""
+    horizon: Time | None = None
+    """The latest end of any lease on this chain so far."""
+    lag: Count = 0
+    """The most seconds by which a lease so far started before the horizon that it met."""
+    parked_writers: tuple[WriterId, ...] = ()
+    """The writers of the parked claims directly before this one."""
+    format_1_claims: Count = 0
+    """How many claims of format 1 the agent had."""
 
     @property
     def chain(self) -> str:
-        return writers_chain(self.agent_id)
+        return claims_chain(self.agent_id, 2 if self.lease else 1)
+
+
+class LeaseBounds(NamedTuple):
+    """`horizon` and `lag` of a chain of claims. They let a reader find a period by bisection."""
+
+    horizon: str
+    lag: int
+
+    @classmethod
+    def after(cls, claims: Sequence[Claim]) -> "LeaseBounds":
+        """`claims` is the end of a chain: its last numbered claim, if any, and all after that."""
+        horizon, lag = "", 0
+        for claim in claims:
+            if claim.horizon:
+                horizon, lag = claim.horizon, claim.lag
+            elif claim.lease:
+                horizon, lag = cls(horizon, lag).including(claim.lease)
+        return cls(horizon, lag)
+
+    def including(self, lease: Lease) -> "LeaseBounds":
+        behind = ceil(to_epoch(self.horizon) - to_epoch(lease.start)) if self.horizon else 0
+        return LeaseBounds(max(self.horizon, lease.end), max(self.lag, behind))
 
 
 class Timestamp(msgspec.Struct, frozen=True):
@@ -69,8 +121,8 @@ class Timestamp(msgspec.Struct, frozen=True):
     token: bytes
 
 
-class Head(_Statement, frozen=True, tag="head"):
-    """How far a writer's batches reach."""
+class Head(WriterLink, frozen=True, kw_only=True, tag="head"):
+    """Names the newest batch that a writer has stored."""
 
     checkpoint: Mark
     final: bool
@@ -81,7 +133,19 @@ class Head(_Statement, frozen=True, tag="head"):
         return heads_chain(self.agent_id, self.writer)
 
 
-class NamedLink(_Statement, frozen=True, tag="named"):
+class Acknowledgement(WriterLink, frozen=True, kw_only=True, tag="acknowledgement"):
+    """An operator's signed statement that a writer which never closed has ended."""
+
+    checkpoint: Mark | None
+    """The last batch of the writer that the store held, if any."""
+    reason: str
+
+    @property
+    def chain(self) -> str:
+        return acknowledgements_chain(self.agent_id, self.writer)
+
+
+class NamedLink(WriterLink, frozen=True, kw_only=True, tag="named"):
     """A record's place on a named chain, taken before the record is stored."""
 
     chain_key: str
@@ -93,10 +157,11 @@ class NamedLink(_Statement, frozen=True, tag="named"):
         return named_chain(self.agent_id, self.chain_key)
 
 
-Statement = Claim | Head | NamedLink
+Statement = Claim | Head | Acknowledgement | NamedLink
 
 
 def parse_link(data: bytes) -> tuple[Statement, Signed]:
+    """Raises `DamagedError`. Checks no signature."""
     signed = Signed.decode(data)
     shape: Any = Statement
     return parse_as(signed.body, shape, "the link"), signed

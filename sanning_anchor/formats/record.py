@@ -2,6 +2,7 @@
 
 import re
 from typing import Annotated, Any, Literal
+from uuid import UUID
 
 import msgspec
 import orjson
@@ -16,6 +17,7 @@ MAX_CONTENT_BYTES = 512 * 2**20
 
 SpecVersion = Annotated[str, msgspec.Meta(pattern=r"\Asanning\.events/v2(\.[0-9]+)?\Z")]
 
+_MAX_NAME = 128
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _EVENT_TYPE = re.compile(r"[a-z][a-z0-9_]*(\.[a-z][a-z0-9_]*)+|event|checkpoint|declaration")
 
@@ -24,6 +26,16 @@ def check_identifier(value: object, what: str, error: type[UsageError] = UsageEr
     if not isinstance(value, str) or not _IDENTIFIER.fullmatch(value):
         raise error(f"{what} must be 1 to 128 of A-Z a-z 0-9 _ . : - and is {value!r:.150}")
     return value
+
+
+def checked_name(value: object, what: str, error: type[UsageError] = UsageError) -> str:
+    """A case id or an actor as text. A whole number or a UUID counts as its text."""
+    if isinstance(value, int | UUID) and not isinstance(value, bool):
+        value = str(value)
+    text = value.strip() if isinstance(value, str) else ""
+    if not (0 < len(text) <= _MAX_NAME and text.isprintable()):
+        raise error(f"{what} must be 1 to {_MAX_NAME} printable characters, and is {value!r:.150}")
+    return text
 
 
 def check_event_type(value: object) -> None:
@@ -58,12 +70,18 @@ def encode_record(
     salt: str,
     chain_key: str | None,
     case_id: str | None,
+    actor: str | None = None,
+    follows: str | None = None,
 ) -> bytes:
     """The record's JCS bytes, given those of its metadata. Members are written in sorted order."""
     check_metadata_length(metadata)
-    context = {} if case_id is None else {"case_id": case_id}
+    context = {} if actor is None else {"actor": actor}
+    if case_id is not None:
+        context["case_id"] = case_id
     if chain_key is not None:
         context["chain_key"] = chain_key
+    if follows is not None:
+        context["follows"] = follows
     context["salt"] = salt
     return orjson.dumps(
         {
@@ -92,6 +110,10 @@ class Event(msgspec.Struct, gc=False):
 class Context(msgspec.Struct, gc=False):
     chain_key: str | None = None
     case_id: str | None = None
+    actor: str | None = None
+    """Whom the run or record acts for, as the application says."""
+    follows: str | None = None
+    """A reference to the record that this one goes on from."""
 
 
 class Record(msgspec.Struct, gc=False):

@@ -3,6 +3,9 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.canonical import canonical_struct, sha256
@@ -16,6 +19,8 @@ from sanning_anchor.formats.checkpoint import (
     Subtree,
 )
 from sanning_anchor.formats.envelope import Environment
+from sanning_anchor.formats.label import label_of, listing_hash
+from sanning_anchor.formats.lease import Certificate, Lease
 from sanning_anchor.formats.merkle import Tree
 from sanning_anchor.formats.statement import Sign, Signed
 
@@ -26,7 +31,20 @@ class WriterIdentity:
     environment: Environment
     public_key: str
     chain_store: ChainStorePlace
+    lease: Lease
     writer: str = field(default_factory=lambda: os.urandom(8).hex())
+    certificate: Certificate | None = None
+
+
+class Tip(NamedTuple):
+    """What a writer's next batch needs to know of the last one that was stored."""
+
+    mark: Mark
+    listing: str | None
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Tip":
+        return cls(batch.mark, batch.index.listing)
 
 
 def seal(
@@ -34,12 +52,13 @@ def seal(
     sign: Sign,
     *,
     number: int,
-    previous: Mark | None,
+    previous: Tip | None,
     entries: Sequence[Entry],
     owners: Iterable[tuple[str | None, str | None]],
     period: tuple[str, str],
     lost: Mapping[str, Owner],
     final: bool,
+    successor: str | None = None,
 ) -> Batch:
     """`owners` are the runs and cases of the entries; `lost` is by event id."""
     everyone = {*owners, *((owner.run_id, owner.case_id) for owner in lost.values())}
@@ -50,6 +69,9 @@ def seal(
         lost_by=list(lost.values()),
         without_content=[at for at, entry in enumerate(entries) if entry.content is None],
     )
+    label = label_of(index, number, 2)
+    listing = listing_hash(previous.listing if previous else None, number, *period, label)
+    index = replace(index, listing=listing)
     index_bytes = canonical_struct(index)
     root = Tree([entry.envelope for entry in entries]).root
     reference = sha256(identity.agent_id.encode())
@@ -61,19 +83,22 @@ def seal(
         merkle_root=root,
         leaf_count=len(entries),
         subtrees={reference: Subtree(0, len(entries), root)} if entries else {},
-        checkpoint_version=1,
+        checkpoint_version=2,
         agent_id=identity.agent_id,
         environment=identity.environment,
         public_key=identity.public_key,
         writer=identity.writer,
         batch=number,
-        previous=previous,
+        previous=previous.mark if previous else None,
         index_hash=sha256(index_bytes),
         lost=list(lost),
         final=final,
         chain_store=identity.chain_store,
+        lease=identity.lease,
+        successor=successor,
+        certificate=identity.certificate,
     )
     batch = Batch(Signed.of("checkpoint", checkpoint, sign), index_bytes, entries)
     # Spares the batch from parsing back what was just written.
-    vars(batch).update(checkpoint=checkpoint, index=index)
+    vars(batch).update(checkpoint=checkpoint, index=index, label=label)
     return batch

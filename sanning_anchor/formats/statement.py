@@ -1,4 +1,4 @@
-"""What a writer signs besides envelopes: checkpoints and links."""
+"""What is signed besides envelopes: checkpoints, links, certificates and declarations."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.canonical import canonical_struct, sha256
 from sanning_anchor.formats.ed25519 import is_signed
 
-Kind = Literal["checkpoint", "link", "probe"]
+Kind = Literal["checkpoint", "link", "certificate", "declaration", "probe"]
 Sign = Callable[[bytes], bytes]
 
 _ENCODED = re.compile(rb'\{"body":(\{.*\}),"signature":"([0-9a-f]{128})"\}')

@@ -9,30 +9,21 @@ from sanning_anchor.formats.canonical import Count, shaped
 from sanning_anchor.formats.envelope import EventId
 from sanning_anchor.formats.record import Record
 
-PREFIX = "langchain."
-EVENT_TYPES = tuple(
-    PREFIX + name
-    for name in (
-        "chain_start",
-        "chain_end",
-        "chain_error",
-        "chat_model_start",
-        "llm_start",
-        "llm_end",
-        "llm_error",
-        "tool_start",
-        "tool_end",
-        "tool_error",
-        "retriever_start",
-        "retriever_end",
-        "retriever_error",
-        "agent_action",
-        "agent_finish",
-        "artifact",
-        "artifact_unreadable",
-        "run_closed",
-    )
+LANGCHAIN = "langchain."
+ANY_CODE = "step."
+"""An event type is one of these two prefixes, which says what recorded it, and then an event."""
+
+EVENTS = (
+    *("chain_start", "chain_end", "chain_error"),
+    *("chat_model_start", "llm_start", "llm_end", "llm_error"),
+    *("tool_start", "tool_end", "tool_error"),
+    *("retriever_start", "retriever_end", "retriever_error"),
+    *("agent_action", "agent_finish", "artifact", "artifact_unreadable", "run_closed"),
 )
+EVENT_TYPES = tuple(LANGCHAIN + event for event in EVENTS)
+_EVENT_OF = {prefix + event: event for prefix in (LANGCHAIN, ANY_CODE) for event in EVENTS}
+
+PREFIX = LANGCHAIN
 ARTIFACT = PREFIX + "artifact"
 ARTIFACT_UNREADABLE = PREFIX + "artifact_unreadable"
 RUN_CLOSED = PREFIX + "run_closed"
@@ -68,8 +59,13 @@ class Closing(msgspec.Struct):
     outcome: RunOutcome = msgspec.field(default_factory=RunOutcome)
 
 
+def event_of(record: Record) -> str | None:
+    """One of `EVENTS`, whatever recorded it. None for any other type of record."""
+    return _EVENT_OF.get(record.event_type)
+
+
 def is_step(event_type: str, metadata: Mapping[str, object]) -> bool:
-    return "run" in metadata and event_type.startswith(PREFIX)
+    return "run" in metadata and (event_type in _EVENT_OF or event_type.startswith(LANGCHAIN))
 
 
 def linkage_of(record: Record) -> Linkage | None:
@@ -80,6 +76,6 @@ def linkage_of(record: Record) -> Linkage | None:
 
 
 def closing_of(record: Record) -> Closing | None:
-    if record.event_type != RUN_CLOSED:
+    if event_of(record) != "run_closed":
         return None
     return shaped(record.metadata.get("closing"), Closing, "the closing record")

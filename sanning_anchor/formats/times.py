@@ -11,6 +11,8 @@ from sanning_anchor.errors import DamagedError
 
 Time = Annotated[str, msgspec.Meta(pattern=r"(?a)\A\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z\Z")]
 
+_LAST_EPOCH = 253_402_300_799
+
 
 def format_time(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
@@ -24,6 +26,15 @@ def _second(epoch: int) -> str:
 def from_epoch(seconds: float) -> str:
     second, millisecond = divmod(int(seconds * 1000), 1000)
     return f"{_second(second)}{millisecond:03}Z"
+
+
+def to_epoch(time: str) -> float:
+    return parse_time(time).timestamp()
+
+
+def shifted(time: str, seconds: float) -> str:
+    """`time` plus `seconds`, kept within the years that the format can hold."""
+    return from_epoch(min(max(to_epoch(time) + seconds + 0.0005, 0), _LAST_EPOCH))
 
 
 def now() -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import ToolMessage
 
-from sanning_anchor.langchain.conversions import BINARY
+from sanning_anchor.capture.conversions import BINARY
 
 _MAX_PATH = 4096
 _MAX_REPR = 2**20

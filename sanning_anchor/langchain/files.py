@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from sanning_anchor.capture.conversions import remember_file
+from sanning_anchor.capture.snapshot import Snapshots
 from sanning_anchor.errors import ConfigurationError
 from sanning_anchor.formats.record import MAX_CONTENT_BYTES
 from sanning_anchor.formats.steps import ARTIFACT, ARTIFACT_UNREADABLE
-from sanning_anchor.langchain.conversions import remember_file
 from sanning_anchor.langchain.declared_files import DeclaredFile
 from sanning_anchor.langchain.promoted import Fields, known, text
-from sanning_anchor.langchain.snapshot import Snapshots
 from sanning_anchor.recorder.outcome import Content
 
 DEFAULT_MAX_BYTES = 25 * 2**20

@@ -5,12 +5,12 @@ from weakref import WeakKeyDictionary
 
 from sanning_anchor._support.redaction import describe
 from sanning_anchor.capture.collector import PutOff
+from sanning_anchor.capture.snapshot import Snapshots
 from sanning_anchor.formats.steps import PREFIX, RunStatus
 from sanning_anchor.langchain import promoted
 from sanning_anchor.langchain.declared_files import files_in
 from sanning_anchor.langchain.files import FileReader, FileRecord
 from sanning_anchor.langchain.promoted import Fields, known, mapping, text
-from sanning_anchor.langchain.snapshot import Snapshots
 from sanning_anchor.recorder.outcome import Content, Outcome
 from sanning_anchor.recorder.pipeline import Pipeline
 from sanning_anchor.recorder.run_chain import RunChain
@@ -88,7 +88,7 @@ class Runs:
         elif event.endswith("_error") and run_id in self._roots:
             return self._roots[run_id]
         else:
-            run = _Run(RunChain(self.pipeline, step_id, self._case_id, self.results))
+            run = _Run(self.pipeline.open_run(step_id, self._case_id, None, self.results))
             step = Step(
                 run, step_id, None if parent_run_id is None else str(parent_run_id), self._gen_ai
             )
@@ -149,9 +149,10 @@ class Runs:
             ends = not event.startswith("agent_") or (step.is_root and not step.open)
             return self._continue(step, event, given, ends)
         except Exception as error:
-            outcome = Outcome(PREFIX + event, None, self._case_id)
+            outcome = self.pipeline.report_gap(
+                PREFIX + event, self._case_id, f"the callback failed: {describe(error)}"
+            )
             self.results.append(outcome)
-            self.pipeline.submit(outcome, f"the callback failed: {describe(error)}")
             return [outcome]
 
     def _start(self, step: Step, event: str, given: Fields) -> list[Outcome]:
@@ -236,7 +237,11 @@ class Runs:
         if run.chain.closed:
             return []
         status, reason = run.ending or ("unknown", "interrupted" if run.paused else None)
-        return [run.chain.close(status, reason, self._metadata(run.root, self._gen_ai))]
+        return [
+            run.chain.close(
+                PREFIX + "run_closed", status, reason, self._metadata(run.root, self._gen_ai)
+            )
+        ]
 
     def set_paused(self, run_id: object, paused: bool) -> None:
         if step := self.steps.get(run_id):

@@ -55,6 +55,8 @@ class BatchRef(NamedTuple):
     version: str | None = None
     problem: str | None = None
     """Why the store itself suspects it, such as a delete marker."""
+    label: str | None = None
+    """`Batch.label`, if the store can list it. Without it, selecting a case reads every index."""
 
 
 class Depth(IntEnum):
@@ -112,6 +114,37 @@ class ChainStore(Protocol):
         """Every link of every chain whose name starts with `prefix`, in any order."""
 
 
+@runtime_checkable
+class SeekableChainStore(Protocol):
+    """An optional ability of a chain store. With it, checking a period ignores older links."""
+
+    def first_words(self) -> Iterable[str]:
+        """The distinct first words of the chains' names."""
+
+    def links_between(self, chain: str, first: int, last: int | None) -> Iterable[Link]:
+        """The links of `chain` numbered from `first` to `last`, or to its end, in any order."""
+
+
+@runtime_checkable
+class KeyStore(Protocol):
+    """Keeps the keys that encrypt contents. It is the only store that deletes.
+
+    A name is words of `[a-z0-9_-]` joined by `/`. A writer calls only `put`.
+    """
+
+    def put(self, name: str, key: bytes) -> None:
+        """Stores `key` durably under a new name. Storing the same key again changes nothing."""
+
+    def get(self, name: str) -> bytes | None:
+        """The key, or None if there is none."""
+
+    def names(self, prefix: str) -> Iterable[str]:
+        """The names that start with `prefix` and of which any version is left, in any order."""
+
+    def delete(self, name: str) -> None:
+        """Destroys the key and its old versions, durably. Does nothing if there is none."""
+
+
 class StoredObject(NamedTuple):
     key: str
     version: str | None = None
@@ -134,6 +167,14 @@ class ObjectStore(Protocol):
 
         Keys that sort before `start`, or after a `stop` that is not empty, may be left out.
         """
+
+
+@runtime_checkable
+class ListsFolders(Protocol):
+    """An optional ability of an object store: listing one level, as with a delimiter."""
+
+    def folders(self, prefix: str) -> Iterable[str]:
+        """The distinct words that follow `prefix`, which ends in `/`, and come before a `/`."""
 
 
 @runtime_checkable

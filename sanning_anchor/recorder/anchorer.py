@@ -17,7 +17,8 @@ from sanning_anchor.plugins.loading import Location
 from sanning_anchor.plugins.protocols import ChainStore, LogStore, Signer, Witness
 from sanning_anchor.recorder.named_chains import NamedChains
 from sanning_anchor.recorder.outcome import Content, Outcome
-from sanning_anchor.recorder.pipeline import INTERRUPTED, Pipeline
+from sanning_anchor.recorder.pipeline import Pipeline
+from sanning_anchor.recorder.run_chain import INTERRUPTED
 from sanning_anchor.recorder.settings import Settings, open_settings
 from sanning_anchor.recorder.spool import Leftovers
 from sanning_anchor.recorder.warning import logger

@@ -100,6 +100,8 @@ class Outcome:
         metadata: bytes,
         previous_hash: str,
         chain_key: str | None,
+        actor: str | None = None,
+        follows: str | None = None,
     ) -> str:
         """Fills the slot with its record, and returns the record's hash."""
         self.content, self.content_hash, length = content
@@ -113,6 +115,8 @@ class Outcome:
             self._salt,
             chain_key,
             self.case_id,
+            actor,
+            follows,
         )
         self.weight = _OVERHEAD_BYTES + len(record) + (length if self.content else 0)
         self.payload_hash = sha256(record)

@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from sanning_anchor._support.redaction import describe
 from sanning_anchor._support.retrying import Dependency, remaining
+from sanning_anchor.formats.lease import Lease
 from sanning_anchor.formats.sealing import WriterIdentity
+from sanning_anchor.formats.times import now, shifted
 from sanning_anchor.recorder.appender import Appender
 from sanning_anchor.recorder.backlog import Backlog
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
 from sanning_anchor.recorder.publisher import Publisher
+from sanning_anchor.recorder.run_chain import RunChain
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.signing import Signing
 from sanning_anchor.recorder.spool import Spool
@@ -28,7 +31,6 @@ from sanning_anchor.recorder.writer import Writer
 if TYPE_CHECKING:
     from sanning_anchor.recorder.delivery import Delivery
 
-INTERRUPTED = "the thread that made it was interrupted"
 
 _GRACE_SECONDS = 0.5
 _OVERTIME_SECONDS = 3.0
@@ -45,6 +47,7 @@ class Pipeline:
             settings.environment,
             settings.key.public_key,
             settings.chain_store_place,
+            Lease(now(), shifted(now(), 3600)),
         )
         self.warnings = Warnings()
         self.ledger = Ledger(self.warnings)
@@ -87,6 +90,18 @@ class Pipeline:
                 # A copy, as another thread may have the slot in hand.
                 outcome = outcome.without_bytes()
             (self._signing or self._start()).add(outcome)
+
+    def open_run(
+        self, root_id: str, case_id: str | None, actor: str | None, results: list[Outcome]
+    ) -> RunChain:
+        """Starts the chain of one run. The outcome of each of its records goes into `results`."""
+        return RunChain(self, root_id, case_id, actor, results)
+
+    def report_gap(self, event_type: str, case_id: str | None, error: str) -> Outcome:
+        """Reports a record that could not even be given a place in its run."""
+        outcome = Outcome(event_type, None, case_id)
+        self.submit(outcome, error)
+        return outcome
 
     def _must_wait(self) -> bool:
         for backlog in self._backlogs:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from sanning_anchor._support.redaction import describe
 from sanning_anchor._support.retrying import Dependency, pause, remaining
@@ -12,12 +13,13 @@ from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.links import (
     Claim,
     Head,
+    LeaseBounds,
     Statement,
     Timestamp,
+    claims_chain,
     heads_chain,
     parked_chain,
     parse_link,
-    writers_chain,
 )
 from sanning_anchor.formats.sealing import WriterIdentity
 from sanning_anchor.formats.statement import Signed
@@ -27,6 +29,7 @@ from sanning_anchor.plugins.protocols import ChainStore, Link
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.recorder.workers import Workers, spawn
+from sanning_anchor.storage.chains import last_claims
 
 HEAD_SECONDS = 10.0
 _WITNESS_SECONDS = 5.0
@@ -70,15 +73,26 @@ class Publisher:
         """Leaves in the spool what the chain store did not take, for whoever drains it."""
         statements: list[Statement] = []
         if not self.claimed.is_set():
-            statements.append(Claim(*self._author(), number=None, previous_writer=None))
+            statements.append(
+                Claim(
+                    **self._author(), number=None, previous_writer=None, lease=self._identity.lease
+                )
+            )
         if not self._closing_head_published:
             statements.append(self._head(final, None))
         chain = parked_chain(self._identity.agent_id, self._identity.writer)
         for number, statement in enumerate(statements):
             spool.create(Link(chain, number, self._signed(statement)))
 
-    def _author(self) -> tuple[str, str, str, str]:
-        return self._identity.agent_id, self._identity.writer, self._identity.public_key, now()
+    def _author(self) -> dict[str, Any]:
+        me = self._identity
+        return {
+            "agent_id": me.agent_id,
+            "writer": me.writer,
+            "public_key": me.public_key,
+            "time": now(),
+            "certificate": me.certificate,
+        }
 
     def _signed(self, statement: Statement) -> bytes:
         return Signed.of("link", statement, self._settings.key.sign).encode()
@@ -113,7 +127,7 @@ class Publisher:
 
     def _claim(self, offered: dict[int, bytes]) -> None:
         """`offered` outlives a failed attempt, whose link may have arrived all the same."""
-        chain = writers_chain(self._identity.agent_id)
+        chain = claims_chain(self._identity.agent_id)
         number, races = max(offered, default=0), 0
         while not (number in offered and won(self._store, Link(chain, number, offered[number]))):
             if offered:
@@ -121,8 +135,23 @@ class Publisher:
                 races += 1
             head = self._store.head(chain, number)
             number = head.number + 1 if head else 0
-            claim = Claim(*self._author(), number=number, previous_writer=_writer_of(head))
-            offered[number] = self._signed(claim)
+            offered[number] = self._signed(self._claim_after(head))
+
+    def _claim_after(self, head: Link | None) -> Claim:
+        before, lease = last_claims(self._store, head), self._identity.lease
+        bounds = LeaseBounds.after(before).including(lease)
+        known = max((claim.format_1_claims for claim in before), default=0)
+        old = self._store.head(claims_chain(self._identity.agent_id, 1), known)
+        return Claim(
+            **self._author(),
+            number=head.number + 1 if head else 0,
+            previous_writer=_writer_of(head),
+            lease=lease,
+            horizon=bounds.horizon,
+            lag=bounds.lag,
+            parked_writers=tuple(claim.writer for claim in before if claim.number is None),
+            format_1_claims=max(known, old.number + 1 if old else 0),
+        )
 
     def _publish(self, head: Head) -> None:
         """Ed25519 is deterministic, so a retry offers the same bytes."""
@@ -142,7 +171,7 @@ class Publisher:
 
     def _head(self, batch: Batch, number: int | None) -> Head:
         return Head(
-            *self._author(),
+            **self._author(),
             number=number,
             checkpoint=batch.mark,
             final=batch.checkpoint.final,

@@ -10,8 +10,8 @@ from itertools import islice
 from sanning_anchor._support.retrying import Dependency, remaining, until
 from sanning_anchor.errors import StoreUnavailableError
 from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch, Entry
-from sanning_anchor.formats.checkpoint import MAX_LOST, Mark, Owner
-from sanning_anchor.formats.sealing import WriterIdentity, seal
+from sanning_anchor.formats.checkpoint import MAX_LOST, Owner
+from sanning_anchor.formats.sealing import Tip, WriterIdentity, seal
 from sanning_anchor.formats.times import from_epoch
 from sanning_anchor.recorder.appender import Appender
 from sanning_anchor.recorder.backlog import Backlog
@@ -53,7 +53,7 @@ class Writer:
         self._due = 0.0
         self._deadline: float | None = None
         self._number = 0
-        self._previous: Mark | None = None
+        self._previous: Tip | None = None
         self.closed = False
         self._thread = spawn("writer", self._run)
 
@@ -166,7 +166,7 @@ class Writer:
         batch = self.store.call(partial(self._seal, outcomes, lost, final), wanted)
         self._number += 1
         drained = self.store.call(partial(self._destination.append, batch), wanted)
-        self._previous = batch.mark
+        self._previous = Tip.of(batch)
         self.closed = final
         with self._wake:
             for event_id in lost:

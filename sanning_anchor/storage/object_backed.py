@@ -1,6 +1,5 @@
 """A log store and a chain store in one, over any `ObjectStore`."""
 
-import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,18 +14,16 @@ from sanning_anchor.plugins.protocols import (
     BatchRef,
     Depth,
     Link,
+    ListsFolders,
     ObjectStore,
     Protection,
     Selection,
     StoredObject,
 )
 from sanning_anchor.storage import batch_object, object_names
+from sanning_anchor.storage.layout import mark_for_writing
 
-MARKER_KEY = "sanning-anchor.json"
-MARKER = b'{"layout":"sanning-anchor.store/v1"}\n'
 MAX_LINK_BYTES = 2**20
-
-_ANY_MARKER = re.compile(rb'"layout":\s*"sanning-anchor\.store/v([0-9]{1,9})"')
 
 
 class ObjectBackedStore:
@@ -39,20 +36,8 @@ class ObjectBackedStore:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.objects})"
 
-    def marker(self) -> bytes | None:
-        """What the store says of its layout. Raises `StoreError` on one newer than ours."""
-        marker = self.objects.get(MARKER_KEY, None, 4096)
-        if marker and (match := _ANY_MARKER.search(marker)) and int(match[1]) > 1:
-            raise StoreError(
-                f"{self.objects} has layout version {int(match[1])}, and this release knows "
-                "version 1: upgrade sanning-anchor"
-            )
-        return marker
-
     def prepare(self) -> None:
-        # The put is made even when the marker is there: it proves that writing is allowed.
-        if not self.objects.put_if_absent(MARKER_KEY, MARKER):
-            self.marker()
+        mark_for_writing(self.objects)
         self._prepared = True
 
     def protections(self) -> Iterable[Protection]:
@@ -113,25 +98,39 @@ class ObjectBackedStore:
                 last, low = Link(chain, number, data), number + 1
         return self.head(chain) if last is None and known > 1 else last
 
+    def first_words(self) -> Iterable[str]:
+        if isinstance(self.objects, ListsFolders):
+            return self.objects.folders(object_names.CHAINS)
+        return {each.key.split("/")[1] for each in self.objects.list(object_names.CHAINS)}
+
     def links(self, prefix: str = "") -> Iterator[Link]:
-        listed = self.objects.list(object_names.CHAINS + prefix)
+        return self._links(self.objects.list(object_names.CHAINS + prefix), 0)
+
+    def links_between(self, chain: str, first: int, last: int | None) -> Iterator[Link]:
+        start = object_names.link_key(chain, first)
+        stop = "" if last is None else object_names.link_key(chain, last)
+        listed = (
+            each
+            for each in self.objects.list(f"{object_names.CHAINS}{chain}/", start, stop)
+            if start <= each.key <= (stop or each.key)
+            and (object_names.link_place(each.key) or ("",))[0] == chain
+        )
+        return self._links(listed, first)
+
+    def _links(self, listed: Iterable[StoredObject], first: int) -> Iterator[Link]:
+        """Reads the listed links, and those that a listing made during writing has missed."""
         numbers: dict[str, array[int]] = defaultdict(lambda: array("Q"))
-        for link in prefetch(
-            self._link, (each for each in listed if not object_names.is_litter(each.key))
-        ):
+        wanted = (each for each in listed if not object_names.is_litter(each.key))
+        for link in prefetch(self._link, wanted):
             numbers[link.chain].append(link.number)
             yield link
         for chain, seen in numbers.items():
-            yield from self._overlooked(chain, sorted(seen))
-
-    def _overlooked(self, chain: str, seen: list[int]) -> Iterator[Link]:
-        """A listing made during writing can show a link, yet not the one before."""
-        for before, after in pairwise((-1, *seen)):
-            for number in range(before + 1, after):
-                data = self.objects.get(object_names.link_key(chain, number), None, MAX_LINK_BYTES)
-                if data is None:
-                    break
-                yield Link(chain, number, data)
+            for before, after in pairwise((first - 1, *sorted(seen))):
+                for number in range(before + 1, after):
+                    key = object_names.link_key(chain, number)
+                    if (data := self.objects.get(key, None, MAX_LINK_BYTES)) is None:
+                        break
+                    yield Link(chain, number, data)
 
     def _link(self, stored: StoredObject) -> Link:
         place = object_names.link_place(stored.key)

@@ -1,68 +1,47 @@
-"""Object keys. A batch's key says enough of it that a listing alone narrows a search."""
+"""The names of objects in a folder or bucket. A batch's name holds its label."""
 
-import hashlib
 import re
 from collections.abc import Iterable
 from datetime import date, timedelta
 
+from sanning_anchor.formats import label
 from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch
-from sanning_anchor.formats.links import slug
+from sanning_anchor.formats.links import CLAIMS, slug
 from sanning_anchor.plugins.protocols import BatchRef, Selection, StoredObject
 
 BATCHES = "batches/"
 CHAINS = "chains/"
 
-_RUN_DIGITS = 12
-_HEX = re.compile(r"[0-9a-f]*")
-_TIME = r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z"
+_TIME = r"(\d{4}-\d\d-\d\dT\d\d)-(\d\d)-(\d\d\.\d{3}Z)"
 _BATCH_KEY = re.compile(
-    rf"{BATCHES}[\d-]{{10}}/(?P<agent>[^/]+)/(?P<writer>[0-9a-f]{{16}})_(?P<number>\d{{10}})"
-    rf"_(?P<start>{_TIME})_(?P<end>{_TIME})"
-    r"_(?P<low>[0-9a-f]*)-(?P<high>[0-9a-f]*)_(?P<cases>[0-9a-f]+)\.zst",
+    rf"{BATCHES}[\d-]{{10}}/([^/]+)/([0-9a-f]{{16}})_(\d{{10}})_{_TIME}_{_TIME}"
+    rf"_({label.PATTERN})\.zst",
     re.ASCII,
 )
-_LINK_KEY = re.compile(rf"{CHAINS}(?P<chain>.+)/(?P<number>\d{{12}})\.json", re.ASCII)
+_LINK_KEY = re.compile(rf"{CHAINS}(.+?)/(?:\d{{9}}xxx/)?(\d{{12}})\.json", re.ASCII)
 
 
 def is_litter(key: str) -> bool:
-    """Whether a file browser, a console's "create folder" or an unfinished write left this."""
+    """Whether a file browser, a download, a console or an unfinished write left this."""
     name = key.rpartition("/")[2]
-    return name in ("", "Thumbs.db", "desktop.ini") or name.startswith(".")
-
-
-def _run_digits(run_id: str) -> str | None:
-    """LangChain's run ids start with their time, so those of one batch lie close together."""
-    digits = run_id.replace("-", "")[:_RUN_DIGITS]
-    return digits if _HEX.fullmatch(digits) else None
-
-
-def _run_range(runs: list[str]) -> str:
-    digits = [_run_digits(run) or "" for run in runs]
-    if any(len(each) < _RUN_DIGITS for each in digits):
-        return f"{'0' * _RUN_DIGITS}-{'f' * _RUN_DIGITS}"
-    return f"{min(digits, default='')}-{max(digits, default='')}"
-
-
-def _case_bits(cases: Iterable[str]) -> int:
-    """A 64-bit Bloom filter."""
-    bits = 0
-    for case in cases:
-        for byte in hashlib.sha256(case.encode(errors="replace")).digest()[:2]:
-            bits |= 1 << (byte & 63)
-    return bits
+    return (
+        name in ("", "Thumbs.db", "desktop.ini")
+        or name.startswith(".")
+        or name.endswith("Zone.Identifier")
+    )
 
 
 def batch_key(batch: Batch) -> str:
-    checkpoint, index = batch.checkpoint, batch.index
+    checkpoint = batch.checkpoint
     period = f"{checkpoint.interval_start}_{checkpoint.interval_end}".replace(":", "-")
     return (
         f"{BATCHES}{checkpoint.interval_end[:10]}/{slug(checkpoint.agent_id)}/"
-        f"{checkpoint.writer}_{checkpoint.batch:010}_{period}"
-        f"_{_run_range(index.runs)}_{_case_bits(index.cases):x}.zst"
+        f"{checkpoint.writer}_{checkpoint.batch:010}_{period}_{batch.label}.zst"
     )
 
 
 def listing_bounds(selection: Selection) -> tuple[str, str]:
+    """The first and last key that a batch in the selection's period can have."""
     start = BATCHES + selection.start[:10] if selection.start else ""
     if not selection.end or selection.end >= "9999":
         return start, ""
@@ -70,34 +49,34 @@ def listing_bounds(selection: Selection) -> tuple[str, str]:
     return start, f"{BATCHES}{last_day}~"
 
 
-def _time(text: str) -> str:
-    return text[:11] + text[11:].replace("-", ":")
-
-
 def select(objects: Iterable[StoredObject], selection: Selection) -> Iterable[BatchRef]:
+    """The batches among `objects` that may match, and any object that is not named as a batch."""
     agent = selection.agent and slug(selection.agent)
-    cases = _case_bits([selection.case] if selection.case else [])
-    runs = [_run_digits(run) or "" for run in selection.runs]
+    by_label = selection.runs or selection.case
     for key, version, problem in objects:
         match = _BATCH_KEY.fullmatch(key)
         if match is None:
             if not is_litter(key):
                 yield BatchRef(key, "", 0, "", "", version, "it is not named as a batch is")
             continue
-        of_agent, writer, number, start, end, low, high, bits = match.groups()
-        if runs and not (low and any(low[: len(run)] <= run <= high[: len(run)] for run in runs)):
+        of_agent, writer, number, *times, its_label = match.groups()
+        if agent and agent != of_agent:
             continue
-        if (agent and agent != of_agent) or (cases and int(bits, 16) & cases != cases):
+        if by_label and not label.may_hold(its_label, selection.runs, selection.case):
             continue
-        start, end = _time(start), _time(end)
+        start, end = ":".join(times[:3]), ":".join(times[3:])
         if selection.overlaps(start, end):
-            yield BatchRef(key, writer, int(number), start, end, version, problem)
+            yield BatchRef(key, writer, int(number), start, end, version, problem, its_label)
 
 
 def link_key(chain: str, number: int) -> str:
-    return f"{CHAINS}{chain}/{number:012}.json"
+    """A chain of leases grows by the hour, so each thousand of its links get a folder."""
+    folder = f"{number // 1000:09}xxx/" if chain.partition("/")[2] == CLAIMS[2] else ""
+    return f"{CHAINS}{chain}/{folder}{number:012}.json"
 
 
 def link_place(key: str) -> tuple[str, int] | None:
+    """The chain and number of the link that belongs at `key`, if any does."""
     match = _LINK_KEY.fullmatch(key)
-    return (match["chain"], int(match["number"])) if match else None
+    place = (match[1], int(match[2])) if match else None
+    return place if place and link_key(*place) == key else None

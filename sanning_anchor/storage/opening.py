@@ -8,6 +8,7 @@ from sanning_anchor._support.redaction import redact
 from sanning_anchor.errors import UsageError
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import BatchRef, ChainStore, LogStore, Selection
+from sanning_anchor.storage.layout import BATCH_LAYOUT
 from sanning_anchor.storage.object_backed import ObjectBackedStore
 from sanning_anchor.storage.plain import PlainLayout
 
@@ -39,7 +40,7 @@ def open_existing(target: StoreLike, may_be_empty: bool = False) -> Iterator[Ope
             opened.enter_context(loading.closing_if_opened(chains, logs))
         marker = plain = None
         if isinstance(logs, ObjectBackedStore):
-            marker, plain = logs.marker(), PlainLayout.beside(logs)
+            marker, plain = BATCH_LAYOUT.read_marker(logs.objects), PlainLayout.find(logs.objects)
             if not (may_be_empty or marker is not None or plain or any(logs.find(Selection()))):
                 raise UsageError(f"there is no store at {redact(str(logs.objects))}")
         yield OpenStore(logs, chains, plain, marker)

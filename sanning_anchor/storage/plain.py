@@ -1,30 +1,23 @@
 """`sanning.logstore/v1`: a file for each content, record and envelope, and no checkpoints."""
 
-import re
 from collections.abc import Iterator
 
 import msgspec
 
-from sanning_anchor.errors import DamagedError, StoreError
+from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.canonical import Hash, canonical_struct, parse_as, sha256
 from sanning_anchor.formats.envelope import parse_envelope
 from sanning_anchor.formats.record import MAX_CONTENT_BYTES, parse_record
 from sanning_anchor.plugins.protocols import Depth, ObjectStore, StoredObject
+from sanning_anchor.storage.layout import PLAIN_LAYOUT
 from sanning_anchor.storage.object_names import is_litter
 
-MARKER_KEY = "sanning-logstore.json"
-MARKER = b'{"layout":"sanning.logstore/v1"}'
 ENVELOPES, RECORDS, CONTENT, EVENTS = "envelopes/", "records/", "content/", "events/"
 LOSSES = "checkpoints/"
 """Our addition: the checkpoints that list losses, so that an exported hole is not read as theft."""
 
 _MAX_JSON_BYTES = 4 * 2**20
-_ANY_MARKER = re.compile(rb'"layout":\s*"sanning\.logstore/v([0-9]{1,9})"')
-
-
-class _Marker(msgspec.Struct):
-    layout: str
 
 
 class _Pointer(msgspec.Struct, rename="camel", forbid_unknown_fields=True, omit_defaults=True):
@@ -38,28 +31,15 @@ def _pointer_key(event_id: str) -> str:
 
 
 class PlainLayout:
-    def __init__(self, objects: ObjectStore) -> None:
+    def __init__(self, objects: ObjectStore, marker: bytes | None = None) -> None:
         self.objects = objects
+        self.marker = marker
 
     @classmethod
-    def beside(cls, store: object) -> "PlainLayout | None":
-        """The plain layout at a log store's location. One folder may hold both layouts."""
-        objects: ObjectStore | None = getattr(store, "objects", None)
-        if objects is None:
-            return None
-        layout = cls(objects)
-        marker = objects.get(MARKER_KEY, None, 4096)
-        if marker and (match := _ANY_MARKER.search(marker)) and int(match[1]) > 1:
-            raise StoreError(
-                f"{objects} has plain layout version {int(match[1])}, and this release knows "
-                "version 1"
-            )
-        return layout if marker is not None or any(layout.list(ENVELOPES)) else None
-
-    def check_marker(self) -> None:
-        data = self.objects.get(MARKER_KEY, None, 4096)
-        if data is not None and parse_as(data, _Marker, "it").layout != "sanning.logstore/v1":
-            raise DamagedError("it names no known layout")
+    def find(cls, objects: ObjectStore) -> "PlainLayout | None":
+        """The plain layout in `objects`, if there is one. One folder may hold both layouts."""
+        layout = cls(objects, PLAIN_LAYOUT.read_marker(objects))
+        return layout if layout.marker is not None or any(layout.list(ENVELOPES)) else None
 
     def list(self, prefix: str) -> Iterator[StoredObject]:
         return (each for each in self.objects.list(prefix) if not is_litter(each.key))

@@ -22,6 +22,7 @@ from sanning_anchor.plugins.protocols import (
     StoredObject,
 )
 from sanning_anchor.storage import plain
+from sanning_anchor.storage.layout import PLAIN_LAYOUT, PLAIN_MARKER
 from sanning_anchor.storage.object_backed import ObjectBackedStore
 from sanning_anchor.storage.opening import OpenStore, Progress, StoreLike, open_existing, overlooked
 from sanning_anchor.storage.plain import PlainLayout
@@ -178,7 +179,7 @@ def _plain_destination(destination: OpenStore) -> PlainLayout:
             "the plain layout has no checkpoints, so only a folder or bucket can hold it"
         )
     layout = PlainLayout(destination.logs.objects)
-    layout.objects.put_if_absent(plain.MARKER_KEY, plain.MARKER)
+    layout.objects.put_if_absent(PLAIN_LAYOUT.marker_key, PLAIN_MARKER)
     return layout
 
 

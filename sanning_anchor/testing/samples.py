@@ -10,15 +10,17 @@ from nacl.signing import SigningKey
 
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.canonical import canonical
-from sanning_anchor.formats.checkpoint import Mark, Owner
+from sanning_anchor.formats.checkpoint import Owner
+from sanning_anchor.formats.lease import Lease
 from sanning_anchor.formats.record import GENESIS
-from sanning_anchor.formats.sealing import WriterIdentity, seal
+from sanning_anchor.formats.sealing import Tip, WriterIdentity, seal
 from sanning_anchor.formats.times import parse_time
 from sanning_anchor.recorder.outcome import Content, Outcome
 
 T = TypeVar("T")
 
 NOON = "2027-01-02T12:00:00.000Z"
+_LEASE = Lease("2027-01-01T00:00:00.000Z", "2027-12-31T23:59:59.999Z")
 
 
 class SampleWriter:
@@ -26,8 +28,10 @@ class SampleWriter:
 
     def __init__(self, agent_id: str = "sample") -> None:
         self._key = SigningKey.generate()
-        self.identity = WriterIdentity(agent_id, "dev", bytes(self._key.verify_key).hex(), "none")
-        self._previous: Mark | None = None
+        self.identity = WriterIdentity(
+            agent_id, "dev", bytes(self._key.verify_key).hex(), "none", _LEASE
+        )
+        self._previous: Tip | None = None
 
     def _sign(self, message: bytes) -> bytes:
         return self._key.sign(message).signature
@@ -56,7 +60,7 @@ class SampleWriter:
         batch = seal(
             self.identity,
             self._sign,
-            number=self._previous.batch + 1 if self._previous else 0,
+            number=self._previous.mark.batch + 1 if self._previous else 0,
             previous=self._previous,
             entries=entries,
             owners=[(run_id, case_id)] if entries else [],
@@ -64,7 +68,7 @@ class SampleWriter:
             lost={str(uuid.uuid4()): Owner(*lost_from)} if lost_from else {},
             final=False,
         )
-        self._previous = batch.mark
+        self._previous = Tip.of(batch)
         return batch
 
 

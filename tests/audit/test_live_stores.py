@@ -43,7 +43,7 @@ def test_an_overlooked_batch_is_not_taken_for_removed(store, scene, tmp_path, re
     assert verdict[read]() == "verified"
 
 
-@pytest.mark.parametrize("chain", ["/writers/", "/named/"])
+@pytest.mark.parametrize("chain", ["/leases/", "/named/"])
 @pytest.mark.parametrize("position", [0, 1])
 def test_an_overlooked_link_is_not_taken_for_removed(store, chain, position):
     assert judged(overlooking(store, keys_of(store, chain)[position])) == VERIFIED
@@ -62,6 +62,6 @@ def test_a_writer_may_come_and_go_while_heads_are_expected(store):
 
     store.find = find_later
     assert judged(store, expect=expected) == VERIFIED
-    del store.objects.data[keys_of(store, "/writers/")[-1]]
+    del store.objects.data[keys_of(store, "/leases/")[-1]]
     a_moment()
     assert judged(store, expect=expected) == ("incomplete", {"missing_link"})

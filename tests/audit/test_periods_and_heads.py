@@ -167,7 +167,7 @@ def test_a_live_store_is_verified_as_of_its_heads(store):
         a_moment()
         with anchorer_on(store, subject=OTHER_AGENT) as newer:
             Run(newer).cut()
-            eventually(lambda: len(keys_of(store, "/writers/")) == 5)
+            eventually(lambda: len(keys_of(store, "/leases/")) == 5)
             assert judged(store) == ("incomplete", {"writer_not_closed", "run_not_closed"})
             assert judged(store, expect=expected) == VERIFIED
 

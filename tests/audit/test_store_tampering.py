@@ -212,7 +212,7 @@ def test_a_tail_cut_with_its_heads_looks_like_a_crash(store, scene):
 
 
 def test_an_object_that_is_renamed_or_stored_twice_fails(scene):
-    batch, link = keys_of(scene.store, "batches/")[1], keys_of(scene.store, "/writers/")[2]
+    batch, link = keys_of(scene.store, "batches/")[1], keys_of(scene.store, "/leases/")[2]
     for key, other in (
         (batch, batch.replace("batches/2", "batches/1")),
         (batch, batch + ".bak"),

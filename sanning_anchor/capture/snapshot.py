@@ -5,10 +5,10 @@ from typing import Any
 
 import orjson
 
+from sanning_anchor.capture.conversions import CONVERSIONS
 from sanning_anchor.capture.masking import LABELS, Masking, is_secret_name
 from sanning_anchor.capture.walk import CarefulWalk, NeedsCare, Walk, class_name
 from sanning_anchor.errors import UsageError
-from sanning_anchor.langchain.conversions import CONVERSIONS
 
 _CONFIGURATION = frozenset(("serialized", "metadata", "invocation_params", "options"))
 _TRANSPORT = ("response_metadata", "generation_info")

@@ -1,0 +1,88 @@
+"""A batch's label: what a listing says about the runs and cases inside it.
+
+Nobody signs a listing. Each index therefore carries a running hash of the labels of its writer's
+batches, so that reading the last index proves the whole listing.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from sanning_anchor.formats.canonical import sha256
+from sanning_anchor.formats.checkpoint import Index
+
+PATTERN = r"[0-9a-f]*-[0-9a-f]*_[0-9a-f]+(?:_\d{1,10})?"
+"""`LOW-HIGH_CASES` in format 1, and `LOW-HIGH_CASES_REACH` in format 2."""
+
+_RUN_DIGITS = 12
+_HEX = re.compile(r"[0-9a-f]*")
+_CASES_IN_A_WORD = 4
+_MAX_WORDS = 6
+
+
+@lru_cache(maxsize=1024)
+def _run_digits(run_id: str) -> str:
+    """The start of a run id. Ids start with their time, so those of one batch lie close."""
+    digits = run_id.replace("-", "")[:_RUN_DIGITS]
+    return digits if _HEX.fullmatch(digits) else ""
+
+
+def _run_range(runs: list[str]) -> str:
+    digits = list(map(_run_digits, runs))
+    if any(len(each) < _RUN_DIGITS for each in digits):
+        return f"{'0' * _RUN_DIGITS}-{'f' * _RUN_DIGITS}"
+    return f"{min(digits, default='')}-{max(digits, default='')}"
+
+
+@lru_cache(maxsize=1024)
+def _case_bits(case: str, words: int | None) -> int:
+    """A case's bits in a Bloom filter of so many 64-bit words, or in that of format 1."""
+    digest = hashlib.sha256(case.encode(errors="replace")).digest()
+    if words is None:
+        return 1 << digest[0] % 64 | 1 << digest[1] % 64
+    bits = 0
+    for at in range(0, 8, 2):
+        bits |= 1 << int.from_bytes(digest[at : at + 2]) % (64 * words)
+    return bits
+
+
+def _bloom_filter(cases: Iterable[str], words: int | None) -> str:
+    bits = 0
+    for case in cases:
+        bits |= _case_bits(case, words)
+    return f"{bits:0{16 * words if words else 1}x}"
+
+
+def label_of(index: Index, number: int, version: int) -> str:
+    """The label of batch `number` of a writer, in the format `version`."""
+    runs = _run_range(index.runs)
+    if version == 1:
+        return f"{runs}_{_bloom_filter(index.cases, None)}"
+    words = min(len(index.cases) // _CASES_IN_A_WORD + 1, _MAX_WORDS)
+    reach = 0 if index.builds_on is None else max(number - index.builds_on, 0)
+    return f"{runs}_{_bloom_filter(index.cases, words)}_{reach}"
+
+
+def may_hold(label: str, runs: Iterable[str], case: str | None) -> bool:
+    """Whether a batch with this label can hold `case`, and one of `runs` (ids or prefixes)."""
+    run_range, cases, *reach = label.split("_")
+    if case is not None:
+        wanted = _case_bits(case, max(len(cases) // 16, 1) if reach else None)
+        if int(cases, 16) & wanted != wanted:
+            return False
+    low, _, high = run_range.partition("-")
+    return not runs or (
+        bool(low)
+        and any(low[: len(run)] <= run <= high[: len(run)] for run in map(_run_digits, runs))
+    )
+
+
+def reach_of(label: str) -> int:
+    """How many earlier batches of its writer are needed to decode a batch's contents."""
+    return int(label.rpartition("_")[2]) if label.count("_") == 2 else 0
+
+
+def listing_hash(before: str | None, number: int, start: str, end: str, label: str) -> str:
+    """The running hash after one more batch."""
+    return sha256(f"{before or ''} {number} {start} {end} {label}".encode(errors="replace"))[:32]

@@ -1,0 +1,54 @@
+"""A writer's lease, and the certificate that lets a delegated key sign during it."""
+
+from typing import Annotated
+
+import msgspec
+
+from sanning_anchor.formats.canonical import Hash, canonical_struct
+from sanning_anchor.formats.envelope import Environment
+from sanning_anchor.formats.statement import Sign, Signed, message_for
+from sanning_anchor.formats.times import Time
+
+WriterId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+
+MAX_LEASE_SECONDS = 86_400
+
+
+class Lease(msgspec.Struct, frozen=True, gc=False):
+    """The span of time in which all of a writer's records lie. Both ends count."""
+
+    start: Time
+    end: Time
+
+    def holds(self, time: str) -> bool:
+        return self.start <= time <= self.end
+
+
+class Grant(msgspec.Struct, frozen=True):
+    """What a certificate signs: `issuer` lets `public_key` sign for this one writer."""
+
+    issuer: Hash
+    public_key: Hash
+    agent_id: str
+    writer: WriterId
+    environment: Environment
+    lease: Lease
+
+    def certify(self, sign: Sign) -> "Certificate":
+        signature = sign(message_for("certificate", canonical_struct(self)))
+        return Certificate(self.issuer, self.environment, self.lease, signature.hex())
+
+
+class Certificate(msgspec.Struct, frozen=True):
+    """A signed grant, without the members that its checkpoint or link has already."""
+
+    issuer: Hash
+    environment: Environment
+    lease: Lease
+    signature: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{128}\Z")]
+
+    def grants(self, public_key: str, agent_id: str, writer: str) -> bool:
+        """Whether the issuer signed it for this key, agent and writer."""
+        grant = Grant(self.issuer, public_key, agent_id, writer, self.environment, self.lease)
+        signed = Signed(canonical_struct(grant), bytes.fromhex(self.signature))
+        return signed.is_by(self.issuer, "certificate")

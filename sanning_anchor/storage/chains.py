@@ -1,0 +1,53 @@
+"""Reads parts of any chain store, as cheaply as that store allows."""
+
+from collections.abc import Iterable
+
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.links import Claim, parse_link
+from sanning_anchor.plugins.protocols import ChainStore, Link, SeekableChainStore
+
+
+def agent_slugs(store: ChainStore) -> set[str]:
+    """The first word of each chain's name."""
+    if isinstance(store, SeekableChainStore):
+        return set(store.first_words())
+    return {link.chain.partition("/")[0] for link in store.links()}
+
+
+def links_of(store: ChainStore, chain: str, first: int = 0, last: int | None = None) -> list[Link]:
+    """The links of one chain that are numbered from `first` to `last`, in order."""
+    links: Iterable[Link]
+    if isinstance(store, SeekableChainStore):
+        links = store.links_between(chain, first, last)
+    else:
+        links = (
+            link
+            for link in store.links(chain)
+            if link.chain == chain
+            and first <= link.number
+            and (last is None or link.number <= last)
+        )
+    return sorted(links, key=lambda link: link.number)
+
+
+def last_claims(store: ChainStore, last: Link | None) -> list[Claim]:
+    """The claims up to `last` that `LeaseBounds.after` needs. No signature is checked.
+
+    Damaged claims are passed over: `verify` reports them, and they must not keep a writer out.
+    """
+    claims: list[Claim] = []
+    while last is not None:
+        try:
+            claim, _ = parse_link(last.data)
+        except DamagedError:
+            pass
+        else:
+            if isinstance(claim, Claim):
+                claims.append(claim)
+                if claim.number is not None:
+                    break
+        earlier = last.number - 1
+        last = (
+            next(iter(links_of(store, last.chain, earlier, earlier)), None) if last.number else None
+        )
+    return claims[::-1]
