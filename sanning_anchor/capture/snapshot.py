@@ -1,5 +1,6 @@
 """Freezes what a callback was given into the bytes of a step's content."""
 
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -40,6 +41,8 @@ class Snapshots:
             if "response" in frozen:
                 self._mask_transport(frozen["response"])
             frozen["error"] = self._masking.scrub(frozen["error"])
+        # Without it, a short content could be guessed from its hash once it is erased or withheld.
+        frozen["salt"] = os.urandom(16).hex()
         return orjson.dumps(frozen, option=orjson.OPT_STRICT_INTEGER)
 
     def _mask_transport(self, value: Any) -> None:
