@@ -2,8 +2,8 @@
 
 import os
 
-from sanning_anchor_backends.folder import FsLogStore
-from sanning_anchor_backends.local_key import LocalEd25519Signer
+from sanning_anchor_backends.local.folder import FsLogStore
+from sanning_anchor_backends.local.signer import LocalEd25519Signer
 
 __all__ = ["FsLogStore", "LocalEd25519Signer", "keygen"]
 

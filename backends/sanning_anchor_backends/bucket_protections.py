@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 
 from sanning_anchor import Protection
-from sanning_anchor.storage.layout import BATCH_LAYOUT
-from sanning_anchor.storage.object_names import CHAINS
+from sanning_anchor.plugins import CHAINS, MARKER_KEY
 
 LINKS_KEPT = "links never expire"
 
@@ -15,7 +14,7 @@ def protection(name: str, is_on: object, detail: str = "") -> Protection:
 
 def links_kept(store_prefix: str, expiring_prefixes: Iterable[str]) -> Protection:
     """Off if a lifecycle rule reaches beyond `batches/`: an expired link frees its number."""
-    chains, marker = store_prefix + CHAINS, store_prefix + BATCH_LAYOUT.marker_key
+    chains, marker = store_prefix + CHAINS, store_prefix + MARKER_KEY
     for prefix in expiring_prefixes:
         if chains.startswith(prefix) or prefix.startswith(chains) or marker.startswith(prefix):
             detail = f"a lifecycle rule covers {prefix or 'the whole bucket'}"

@@ -21,8 +21,7 @@ from rfc3161_client import (
 )
 
 from sanning_anchor import ConfigurationError, UsageError, WitnessError, hookimpl
-from sanning_anchor._support.connections import pool_for
-from sanning_anchor._support.redaction import describe
+from sanning_anchor.plugins import describe, pool_for
 
 _TIMEOUT_SECONDS = 4
 _MAX_TOKEN_BYTES = 65_536

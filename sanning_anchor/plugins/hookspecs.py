@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pluggy
 
-from sanning_anchor.plugins.protocols import ChainStore, LogStore, Signer, Witness
+from sanning_anchor.plugins.protocols import ChainStore, KeyStore, LogStore, Signer, Witness
 
 GROUP = "sanning_anchor"
 
@@ -20,6 +20,11 @@ def open_log_store(url: str) -> LogStore | None:
 @_hookspec
 def open_chain_store(url: str) -> ChainStore | None:
     """The chain store at `url`. Opening it creates nothing."""
+
+
+@_hookspec
+def open_key_store(url: str) -> KeyStore | None:
+    """The key store at `url`. Opening it creates nothing."""
 
 
 @_hookspec

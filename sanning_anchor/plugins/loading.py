@@ -8,14 +8,26 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 import pluggy
 
 from sanning_anchor._support.redaction import describe
 from sanning_anchor.errors import AnchorError, ConfigurationError, StoreError
 from sanning_anchor.plugins import hookspecs
-from sanning_anchor.plugins.protocols import ChainStore, Link, LogStore, Signer, Witness
+from sanning_anchor.plugins.protocols import (
+    ChainStore,
+    Closes,
+    KeyStore,
+    Link,
+    Located,
+    LogStore,
+    Prepares,
+    Protection,
+    ReportsProtections,
+    Signer,
+    Witness,
+)
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -25,6 +37,7 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(//)?")
 _ROLES = {
     "open_log_store": "log store",
     "open_chain_store": "chain store",
+    "open_key_store": "key store",
     "open_signer": "signer",
     "open_witness": "witness",
     "check_timestamp": "timestamp checker",
@@ -114,6 +127,10 @@ def _open(hook: str, target: object, method: str) -> Any:
         installed = _installed()
         scheme, url = _resolve(target, installed)
         return _call(scheme, hook, installed, url=url)
+    return _checked(hook, target, method)
+
+
+def _checked(hook: str, target: object, method: str) -> object:
     if not callable(getattr(target, method, None)):
         raise ConfigurationError(
             f"a {_ROLES[hook]} is a path, a URL or an object with {method}(), "
@@ -123,19 +140,39 @@ def _open(hook: str, target: object, method: str) -> Any:
 
 
 def open_log_store(target: Location | LogStore) -> LogStore:
-    """The log store at a path or URL. Like the other three, passes an object through."""
+    """Opens a log store. This creates nothing.
+
+    Args:
+        target: A path or URL. An object that is a log store already is returned as it is.
+
+    Raises:
+        ConfigurationError: No working plugin handles the URL, or its plugin refuses it.
+    """
     return cast(LogStore, _open("open_log_store", target, "append"))
 
 
 def open_chain_store(target: Location | ChainStore) -> ChainStore:
+    """Opens a chain store. Takes and raises what `open_log_store` does."""
     return cast(ChainStore, _open("open_chain_store", target, "create"))
 
 
+def open_key_store(target: Location | KeyStore) -> KeyStore:
+    """Opens a key store. Takes and raises what `open_log_store` does.
+
+    An object that has no `delete` is refused, since nothing in it could be erased.
+    """
+    return cast(
+        KeyStore, _checked("open_key_store", _open("open_key_store", target, "put"), "delete")
+    )
+
+
 def open_signer(target: Location | Signer) -> Signer:
+    """Opens a signer. Takes and raises what `open_log_store` does."""
     return cast(Signer, _open("open_signer", target, "sign"))
 
 
 def open_witness(target: Location | Witness) -> Witness:
+    """Opens a witness. Takes and raises what `open_log_store` does."""
     return cast(Witness, _open("open_witness", target, "timestamp"))
 
 
@@ -160,21 +197,68 @@ def _roles(manager: pluggy.PluginManager) -> tuple[str, ...]:
     )
 
 
+def supports(plugin: object, ability: type[T]) -> TypeGuard[T]:
+    """Whether `plugin` has the methods of a protocol.
+
+    Unlike `isinstance`, this also sees methods that a wrapper forwards with `__getattr__`.
+    """
+    return all(hasattr(plugin, name) for name in vars(ability) if not name.startswith("_"))
+
+
+def prepare(store: object) -> None:
+    if supports(store, Prepares):
+        store.prepare()
+
+
+def close(plugin: object) -> None:
+    if supports(plugin, Closes):
+        plugin.close()
+
+
+def protections_of(plugin: object) -> list[Protection]:
+    return list(plugin.protections() or ()) if supports(plugin, ReportsProtections) else []
+
+
+def location_of(store: object) -> str | None:
+    return store.location() if supports(store, Located) else None
+
+
+def require_apart(keys: KeyStore, *stores: object) -> None:
+    """Raises `ConfigurationError` if `keys` is one of `stores`, or lies inside one.
+
+    There the keys would be write-once, and would go along with every copy of the store.
+    """
+    place = location_of(keys)
+    for store in stores:
+        other = location_of(store)
+        if store is keys or (place and other and f"{place}/".startswith(f"{other}/")):
+            raise ConfigurationError(
+                f"the key store must be apart from the store at {other or 'the same place'}: "
+                "give it a folder, bucket or schema of its own"
+            )
+
+
 def chain_store_beside(store: LogStore, target: object) -> ChainStore | None:
     """The chain store at the location of `store`, which was opened from `target`."""
-    if all(hasattr(store, method) for method in ("create", "head", "links")):
-        return cast(ChainStore, store)
+    if supports(store, ChainStore):
+        return store
     if isinstance(target, str) and "chain store" in roles(target):
         return open_chain_store(target)
     return None
 
 
-def won(store: ChainStore, link: Link) -> bool:
-    """Were no answer taken for a lost race, the racer would fill the chain with links."""
+def try_create_link(store: ChainStore, link: Link) -> bool:
+    """`store.create(link)`, refusing any answer but True or False.
+
+    None would read as a lost race, and the caller would go on to fill the chain with links.
+    """
     created = store.create(link)
     if created not in (True, False):
         raise StoreError("create() must give True or False")
     return created
+
+
+won = try_create_link
 
 
 def call_optional(plugin: object, method: str) -> Any:
@@ -189,12 +273,18 @@ def closing_if_opened(opened: T, target: object) -> Iterator[T]:
         yield opened
     finally:
         if opened is not target:
-            call_optional(opened, "close")
+            close(opened)
 
 
 @contextmanager
 def chain_store_at(target: Location | ChainStore | None) -> Iterator[ChainStore | None]:
     with closing_if_opened(None if target is None else open_chain_store(target), target) as store:
+        yield store
+
+
+@contextmanager
+def key_store_at(target: Location | KeyStore | None) -> Iterator[KeyStore | None]:
+    with closing_if_opened(None if target is None else open_key_store(target), target) as store:
         yield store
 
 

@@ -1,12 +1,8 @@
 """What a plugin implements. All calls are synchronous and may come from several threads.
 
-`sanning_anchor.testing` checks each promise made here. A store or signer may also have:
-
-- `prepare()`: called once before anything is written; raises if writing cannot work.
-- `protections() -> Iterable[Protection]`: what `doctor` shows. Writes nothing.
-- `close()`: called on one that the library opened from a URL, once it is done with it.
-
-A store that can be pickled is read by several processes at once.
+Any method of a store may raise `StoreUnavailableError`, if a retry may cure the failure, or
+`StoreError`, if none will. `sanning_anchor.testing` checks each promise made here. The optional
+abilities come last. A store that can be pickled is read by several processes at once.
 """
 
 from collections.abc import Iterable
@@ -19,13 +15,16 @@ from sanning_anchor.formats.batch import Batch
 
 @runtime_checkable
 class Signer(Protocol):
-    """Plain Ed25519. May be slow. Raises `SignerUnavailableError` for what a retry may cure."""
+    """Signs with plain Ed25519. It may be slow.
+
+    Both methods raise `SignerUnavailableError`, if a retry may cure the failure, or `SignerError`.
+    """
 
     def public_key(self) -> bytes:
-        """The 32 raw bytes of the key. Never changes."""
+        """Returns the 32 raw bytes of the public key, which never changes."""
 
     def sign(self, message: bytes) -> bytes:
-        """The 64-byte signature of `message`, which is 1 to 4,095 bytes long."""
+        """Returns the 64-byte signature of `message`, which is 1 to 4,095 bytes long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +39,7 @@ class Selection:
     end: str | None = None
 
     def overlaps(self, start: str, end: str) -> bool:
+        """Whether any part of this span of time is in the selection's period."""
         return (self.start is None or end >= self.start) and (self.end is None or start <= self.end)
 
 
@@ -72,19 +72,36 @@ class LogStore(Protocol):
     """Keeps batches, and never changes or deletes one."""
 
     def append(self, batch: Batch) -> None:
-        """Stores all of `batch` or none, durably. Appending it again changes nothing.
+        """Stores all of `batch` or none of it, durably. Appending it again changes nothing.
 
-        Raises `StoreError` if another batch has its name.
+        Raises:
+            StoreError: A different batch has the same writer and number.
         """
 
     def find(self, selection: Selection) -> Iterable[BatchRef]:
-        """Every batch whose checkpoint and index match, in any order, reading no content.
+        """Lists batches, without reading their contents.
 
-        The period is applied exactly. For the rest a store may yield more than was asked for.
+        Args:
+            selection: Its period must be applied exactly. Its other fields are hints.
+
+        Returns:
+            Every batch whose checkpoint and index match, and perhaps others, in any order.
         """
 
     def read(self, ref: BatchRef, depth: Depth = Depth.CONTENTS) -> Batch:
-        """The bytes that were appended, to `depth`. Raises `DamagedError` if they are not there."""
+        """Reads one batch.
+
+        Args:
+            ref: A result of `find`.
+            depth: `INDEX` leaves out the entries, and `RECORDS` their contents.
+
+        Returns:
+            The very bytes that were appended.
+
+        Raises:
+            DamagedError: The batch is not there, or its bytes cannot be decoded.
+            ArchivedError: The batch is in cold storage.
+        """
 
 
 class Link(NamedTuple):
@@ -102,50 +119,53 @@ class ChainStore(Protocol):
     """Keeps create-only chains whose links are numbered from 0."""
 
     def create(self, link: Link) -> bool:
-        """Stores `link` durably if its place is free. Of any racers exactly one gets True.
+        """Stores `link` durably, unless its chain already has a link of that number.
 
-        Also True if the place holds these very bytes, so a retry after a lost reply is safe.
+        Returns:
+            True if the place now holds these very bytes, so a retry after a lost reply is safe.
+            Of racers with different bytes, exactly one gets True.
         """
 
     def head(self, chain: str, known: int = 0) -> Link | None:
-        """The last link. `known` is a hint: the chain has at least that many."""
+        """Returns the last link of `chain`, or None if it has none.
+
+        Args:
+            known: A hint that may be ignored: the chain has had at least this many links.
+        """
 
     def links(self, prefix: str = "") -> Iterable[Link]:
-        """Every link of every chain whose name starts with `prefix`, in any order."""
-
-
-@runtime_checkable
-class SeekableChainStore(Protocol):
-    """An optional ability of a chain store. With it, checking a period ignores older links."""
-
-    def first_words(self) -> Iterable[str]:
-        """The distinct first words of the chains' names."""
-
-    def links_between(self, chain: str, first: int, last: int | None) -> Iterable[Link]:
-        """The links of `chain` numbered from `first` to `last`, or to its end, in any order."""
+        """Returns every link of every chain whose name starts with `prefix`, in any order."""
 
 
 @runtime_checkable
 class KeyStore(Protocol):
     """Keeps the keys that encrypt contents. It is the only store that deletes.
 
-    A name is words of `[a-z0-9_-]` joined by `/`. A writer calls only `put`.
+    A name is words of `[a-z0-9_-]` joined by `/`, and is only ever used for one key. A writer calls
+    only `prepare` and `put`, so those must work without the right to read or delete. A store that
+    finds that it cannot delete raises `ConfigurationError` from `prepare`.
     """
 
     def put(self, name: str, key: bytes) -> None:
-        """Stores `key` durably under a new name. Storing the same key again changes nothing."""
+        """Stores `key` durably. If `name` has a key already, that key stays."""
 
     def get(self, name: str) -> bytes | None:
-        """The key, or None if there is none."""
+        """Returns the key, or None if there is none."""
 
     def names(self, prefix: str) -> Iterable[str]:
-        """The names that start with `prefix` and of which any version is left, in any order."""
+        """Returns the names that start with `prefix` and have any version left, in any order."""
 
     def delete(self, name: str) -> None:
-        """Destroys the key and its old versions, durably. Does nothing if there is none."""
+        """Destroys the key and its old versions, durably. Does nothing if there is none.
+
+        Raises:
+            StoreError: The key, or a version of it, is still there or can be restored.
+        """
 
 
 class StoredObject(NamedTuple):
+    """One line of an object store's listing."""
+
     key: str
     version: str | None = None
     """On a store that keeps versions, the first one."""
@@ -157,24 +177,30 @@ class ObjectStore(Protocol):
     """Create-only bytes under keys. `ObjectBackedStore` makes a log and chain store of one."""
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
-        """Stores all of `data` or none, durably. False if the key exists, whoever wrote it."""
+        """Stores all of `data` or none of it, durably.
 
-    def get(self, key: str, version: str | None = None, length: int | None = None) -> bytes | None:
-        """The object, or at most its first `length` bytes. None if there is none."""
-
-    def list(self, prefix: str, start: str = "", stop: str = "") -> Iterable[StoredObject]:
-        """The objects whose keys start with `prefix`, in any order.
-
-        Keys that sort before `start`, or after a `stop` that is not empty, may be left out.
+        Returns:
+            False if the key exists, whoever wrote it.
         """
 
+    def get(self, key: str, version: str | None = None, length: int | None = None) -> bytes | None:
+        """Returns the object, or None if there is none.
 
-@runtime_checkable
-class ListsFolders(Protocol):
-    """An optional ability of an object store: listing one level, as with a delimiter."""
+        Args:
+            version: The `version` that `list` gave, or None for the current one.
+            length: Return at most this many bytes, from the start.
 
-    def folders(self, prefix: str) -> Iterable[str]:
-        """The distinct words that follow `prefix`, which ends in `/`, and come before a `/`."""
+        Raises:
+            ArchivedError: The object is in cold storage.
+        """
+
+    def list(self, prefix: str, start: str = "", stop: str = "") -> Iterable[StoredObject]:
+        """Returns the objects whose keys start with `prefix`, in any order.
+
+        Args:
+            start: Keys that sort before it may be left out.
+            stop: Unless it is empty, keys that sort after it may be left out.
+        """
 
 
 @runtime_checkable
@@ -185,7 +211,11 @@ class Witness(Protocol):
     """The scheme of the plugin whose `check_timestamp` reads its tokens."""
 
     def timestamp(self, message: bytes) -> bytes:
-        """A token that covers `message`. Only a hash of the message may leave the process."""
+        """Returns a token that covers `message`. Only a hash of the message may leave the process.
+
+        Raises:
+            WitnessError: The witness gave no valid token.
+        """
 
 
 class Protection(NamedTuple):
@@ -194,3 +224,88 @@ class Protection(NamedTuple):
     name: str
     state: Literal["on", "off", "unknown"]
     detail: str = ""
+
+
+# Optional abilities. A plugin has one by having its methods.
+
+
+@runtime_checkable
+class Prepares(Protocol):
+    """A store that needs setting up, or can tell early that writing will not work."""
+
+    def prepare(self) -> None:
+        """Called before anything is written. Raises as a write would."""
+
+
+@runtime_checkable
+class Closes(Protocol):
+    """A plugin that holds connections."""
+
+    def close(self) -> None:
+        """Called once the library is done with a plugin that it opened from a URL."""
+
+
+@runtime_checkable
+class ReportsProtections(Protocol):
+    """A store or signer that has lines for `doctor`."""
+
+    def protections(self) -> Iterable[Protection]:
+        """Returns what protects it. Writes nothing."""
+
+
+@runtime_checkable
+class Located(Protocol):
+    """A store that says where it is, so that a key store inside a log store can be refused."""
+
+    def location(self) -> str | None:
+        """Returns a text that is the same for every way to name the place, or None if unknown.
+
+        It holds no secret. If one place is inside another, its text starts with the other's and
+        a `/`.
+        """
+
+
+@runtime_checkable
+class SeekableChainStore(Protocol):
+    """A chain store that reads parts of chains. With it, checking a period ignores older links."""
+
+    def first_words(self) -> Iterable[str]:
+        """Returns the distinct first words of the chains' names."""
+
+    def links_between(self, chain: str, first: int, last: int | None) -> Iterable[Link]:
+        """Returns the links of `chain` from number `first` to `last` or its end, in any order."""
+
+
+@runtime_checkable
+class Drainable(Protocol):
+    """A store that can be emptied when it serves as a spool. Never used on a log store.
+
+    A removal need not survive a power cut. Removing what is not there does nothing.
+    """
+
+    def remove_batch(self, ref: BatchRef) -> None:
+        """Removes the batch that `find` listed as `ref`."""
+
+    def remove_link(self, link: Link) -> None:
+        """Removes the link at this place."""
+
+    def tidy(self) -> None:
+        """Frees what removals left behind, such as empty folders. Safe while others write."""
+
+
+@runtime_checkable
+class HoldsObjects(Protocol):
+    """A log store over an object store, which can therefore hold the plain layout too."""
+
+    objects: ObjectStore
+
+
+@runtime_checkable
+class ListsFolders(Protocol):
+    """An object store that can list one level, as with a delimiter."""
+
+    def folders(self, prefix: str) -> Iterable[str]:
+        """Returns the distinct words that follow `prefix`, which ends in `/`, and precede a `/`.
+
+        A folder that holds only deleted versions counts.
+        """

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
+from typing import Protocol
 
 from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor.errors import DamagedError, StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.plugins.loading import call_optional
+from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import (
     BatchRef,
     Depth,
@@ -21,7 +22,7 @@ from sanning_anchor.plugins.protocols import (
     StoredObject,
 )
 from sanning_anchor.storage import batch_object, object_names
-from sanning_anchor.storage.layout import mark_for_writing
+from sanning_anchor.storage.layout import BATCH_LAYOUT, mark_for_writing
 
 MAX_LINK_BYTES = 2**20
 
@@ -41,10 +42,13 @@ class ObjectBackedStore:
         self._prepared = True
 
     def protections(self) -> Iterable[Protection]:
-        return call_optional(self.objects, "protections") or ()
+        return loading.protections_of(self.objects)
 
     def close(self) -> None:
-        call_optional(self.objects, "close")
+        loading.close(self.objects)
+
+    def location(self) -> str | None:
+        return loading.location_of(self.objects)
 
     def _put(self, key: str, data: bytes) -> bytes:
         """Returns what the key holds afterwards."""
@@ -71,7 +75,7 @@ class ObjectBackedStore:
     def read(self, ref: BatchRef, depth: Depth = Depth.CONTENTS) -> Batch:
         def first_bytes(length: int) -> bytes:
             data = self.objects.get(ref.name, ref.version, length)
-            if data is None and not any(self.objects.list(object_names.BATCHES)):
+            if data is None and self._is_gone():
                 raise StoreError(f"{self.objects} is gone, or cannot be seen from this machine")
             if data is None:
                 raise DamagedError("it is listed but cannot be read")
@@ -81,6 +85,12 @@ class ObjectBackedStore:
         if object_names.batch_key(batch) != ref.name:
             return replace(batch, problems=[*batch.problems, "it was renamed, moved or duplicated"])
         return batch
+
+    def _is_gone(self) -> bool:
+        """Whether nothing at all is here, as when a disk is not mounted."""
+        return not any(self.objects.list(object_names.BATCHES)) and (
+            self.objects.get(BATCH_LAYOUT.marker_key, None, 1) is None
+        )
 
     def create(self, link: Link) -> bool:
         return self._put(object_names.link_key(link.chain, link.number), link.data) == link.data
@@ -138,6 +148,27 @@ class ObjectBackedStore:
             return Link(stored.key, 0, b"", "it is not named as a link is")
         data = self.objects.get(stored.key, stored.version, MAX_LINK_BYTES)
         return Link(*place, data or b"", stored.problem)
+
+
+class _RemovableObjects(ObjectStore, Protocol):
+    def remove(self, key: str) -> None: ...
+
+    def tidy(self) -> None: ...
+
+
+class DrainableStore(ObjectBackedStore):
+    """An `ObjectBackedStore` that is `Drainable`, over objects that have `remove` and `tidy`."""
+
+    objects: _RemovableObjects
+
+    def remove_batch(self, ref: BatchRef) -> None:
+        self.objects.remove(ref.name)
+
+    def remove_link(self, link: Link) -> None:
+        self.objects.remove(object_names.link_key(link.chain, link.number))
+
+    def tidy(self) -> None:
+        self.objects.tidy()
 
 
 def _holds(held: bytes, batch: Batch) -> bool:

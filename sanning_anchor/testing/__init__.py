@@ -10,13 +10,14 @@ Subclass a kit in a pytest file and give it the one fixture that it names:
 
 from sanning_anchor.testing.chain_store_kit import ChainStoreConformance
 from sanning_anchor.testing.log_store_kit import LogStoreConformance
-from sanning_anchor.testing.memory import MemoryObjects, MemoryStore
+from sanning_anchor.testing.memory import MemoryKeyStore, MemoryObjects, MemoryStore
 from sanning_anchor.testing.samples import SampleWriter
 from sanning_anchor.testing.signer_kit import SignerConformance
 
 __all__ = [
     "ChainStoreConformance",
     "LogStoreConformance",
+    "MemoryKeyStore",
     "MemoryObjects",
     "MemoryStore",
     "SampleWriter",

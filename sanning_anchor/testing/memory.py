@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 
 from sanning_anchor.plugins.protocols import StoredObject
-from sanning_anchor.storage.object_backed import ObjectBackedStore
+from sanning_anchor.storage.object_backed import DrainableStore
 
 
 class MemoryObjects:
@@ -31,8 +31,34 @@ class MemoryObjects:
         with self._lock:
             return [StoredObject(key) for key in self.data if key.startswith(prefix)]
 
+    def remove(self, key: str) -> None:
+        with self._lock:
+            self.data.pop(key, None)
 
-class MemoryStore(ObjectBackedStore):
+    def tidy(self) -> None:
+        """A dict keeps nothing of what was removed."""
+
+
+class MemoryKeyStore:
+    """A `KeyStore` over the dict `keys`."""
+
+    def __init__(self) -> None:
+        self.keys: dict[str, bytes] = {}
+
+    def put(self, name: str, key: bytes) -> None:
+        self.keys.setdefault(name, key)
+
+    def get(self, name: str) -> bytes | None:
+        return self.keys.get(name)
+
+    def names(self, prefix: str) -> Iterable[str]:
+        return [name for name in self.keys.copy() if name.startswith(prefix)]
+
+    def delete(self, name: str) -> None:
+        self.keys.pop(name, None)
+
+
+class MemoryStore(DrainableStore):
     """A log store and chain store in memory. `verify` and the other readers take it too."""
 
     objects: MemoryObjects

@@ -10,7 +10,7 @@ from distributed import Client, LocalCluster
 
 from sanning_anchor import Filters, ObjectBackedStore, StoreError, copy, open_log_store, verify
 from sanning_anchor.audit import spreading
-from sanning_anchor_backends.folder import Folder
+from sanning_anchor_backends.local.folder import Folder
 from tests.audit.forging import batches_of, rewrite, write_folder
 from tests.audit.scenes import Run, failing, whole_run
 from tests.support.cli import cli, cli_json

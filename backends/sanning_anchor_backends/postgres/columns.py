@@ -5,11 +5,15 @@ from typing import Any
 import msgspec
 
 from sanning_anchor import Batch, Entry
-from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
-from sanning_anchor.formats.envelope import EventId
-from sanning_anchor.formats.record import Record
-from sanning_anchor.formats.steps import is_step
-from sanning_anchor.formats.times import Time
+from sanning_anchor.plugins import (
+    MAX_SAFE_INTEGER,
+    EventId,
+    Record,
+    Time,
+    is_step,
+    models_of,
+    tool_of,
+)
 
 BATCH_COLUMNS = ("writer", "batch", "agent_id", "interval_start", "interval_end")
 RECORD_COLUMNS = (
@@ -65,9 +69,7 @@ def record_cells(entry: Entry) -> tuple[Any, ...]:
     seq = run.get("seq")
     model = tool = None
     if "gen_ai" in record.metadata:
-        model = record.text("gen_ai", "request", "model")
-        model = as_text(model or record.text("gen_ai", "response", "model"))
-        tool = as_text(record.text("gen_ai", "tool", "name"))
+        model, tool = as_text(next(iter(models_of(record)), None)), as_text(tool_of(record))
     return (
         envelope.event_id,
         envelope.signed_at,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sanning_anchor import Selection
-from sanning_anchor.formats.batch import MAX_SPAN_SECONDS
+from sanning_anchor.plugins import MAX_SPAN_SECONDS
 from sanning_anchor_backends.postgres.columns import as_text, selected
 
 # Past this many, planning costs more than the spare batches that a store may yield.

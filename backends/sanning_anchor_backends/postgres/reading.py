@@ -5,8 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from sanning_anchor import Batch, BatchRef, DamagedError, Depth, Entry
-from sanning_anchor.formats.statement import Signed
-from sanning_anchor.storage.batch_object import unpack_contents
+from sanning_anchor.plugins import Signed, unpack_contents
 from sanning_anchor_backends.postgres import columns
 from sanning_anchor_backends.postgres.columns import BATCH_COLUMNS, RECORD_COLUMNS, selected
 from sanning_anchor_backends.postgres.pool import Connection, Row

@@ -18,7 +18,7 @@ from sanning_anchor import (
     StoreError,
     UsageError,
 )
-from sanning_anchor.storage.batch_object import pack_contents
+from sanning_anchor.plugins import pack_contents
 from sanning_anchor_backends.postgres import columns, reading, schema
 from sanning_anchor_backends.postgres.address import parse_address
 from sanning_anchor_backends.postgres.finding import Search, starts_with

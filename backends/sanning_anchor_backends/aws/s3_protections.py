@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from botocore.exceptions import ClientError
 
 from sanning_anchor import Protection, StoreError
-from sanning_anchor_backends import s3_policy
+from sanning_anchor_backends.aws import s3_policy
+from sanning_anchor_backends.aws.s3_client import code, explained
+from sanning_anchor_backends.aws.s3_options import Options
 from sanning_anchor_backends.bucket_protections import LINKS_KEPT, links_kept, protection
 from sanning_anchor_backends.bucket_url import BucketUrl
-from sanning_anchor_backends.s3_client import code, explained
-from sanning_anchor_backends.s3_options import Options
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

@@ -7,11 +7,9 @@ from typing import NoReturn
 from nacl.bindings import crypto_sign, crypto_sign_seed_keypair
 
 from sanning_anchor import ConfigurationError
-from sanning_anchor._support.redaction import looks_like_a_key
-from sanning_anchor._support.user_input import key_bytes, local_path
+from sanning_anchor.plugins import key_bytes, local_path, looks_like_a_key
 
 _MAX_KEY_FILE_BYTES = 65_536
-# Hex, a seed in base64, or the body of a PEM key.
 
 
 class LocalEd25519Signer:

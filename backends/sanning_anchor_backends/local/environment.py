@@ -1,7 +1,7 @@
 """`env://VARIABLE`: a key in an environment variable."""
 
 from sanning_anchor import hookimpl
-from sanning_anchor_backends.local_key import LocalEd25519Signer
+from sanning_anchor_backends.local.signer import LocalEd25519Signer
 
 
 @hookimpl

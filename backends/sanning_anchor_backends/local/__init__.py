@@ -1,8 +1,9 @@
 """Paths and `file:` URLs: a folder as a store, a key file as a signer."""
 
 from sanning_anchor import hookimpl
-from sanning_anchor_backends.folder import FsLogStore
-from sanning_anchor_backends.local_key import LocalEd25519Signer
+from sanning_anchor_backends.local.folder import FsLogStore
+from sanning_anchor_backends.local.key_store import FolderKeyStore
+from sanning_anchor_backends.local.signer import LocalEd25519Signer
 
 
 @hookimpl
@@ -13,6 +14,11 @@ def open_log_store(url: str) -> FsLogStore:
 @hookimpl
 def open_chain_store(url: str) -> FsLogStore:
     return FsLogStore(url)
+
+
+@hookimpl
+def open_key_store(url: str) -> FolderKeyStore:
+    return FolderKeyStore(url)
 
 
 @hookimpl

@@ -19,11 +19,11 @@ from sanning_anchor import (
     StoreUnavailableError,
     hookimpl,
 )
-from sanning_anchor.storage.layout import BATCH_LAYOUT
-from sanning_anchor_backends import s3_listing, s3_options, s3_protections
+from sanning_anchor.plugins import MARKER_KEY
+from sanning_anchor_backends.aws import s3_listing, s3_options, s3_protections
+from sanning_anchor_backends.aws.s3_client import BROKEN_TRANSFER, code, connect, explained
 from sanning_anchor_backends.bucket_protections import protection
 from sanning_anchor_backends.bucket_url import BucketUrl
-from sanning_anchor_backends.s3_client import BROKEN_TRANSFER, code, connect, explained
 
 _RACE_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4)
 _BODY_RETRIES = 4
@@ -119,14 +119,14 @@ class S3Bucket:
                 yield stored._replace(key=stored.key.removeprefix(root))
 
     def protections(self) -> Iterable[Protection]:
-        self.get(BATCH_LAYOUT.marker_key, None, 1)
+        self.get(MARKER_KEY, None, 1)
         client = self._clients.get().reads
         return [self._listable(), *s3_protections.ask(client, self._url, self._options)]
 
     def _listable(self) -> Protection:
         name = "versions can be listed"
         try:
-            next(self.list(BATCH_LAYOUT.marker_key), None)
+            next(self.list(MARKER_KEY), None)
         except StoreUnavailableError as error:
             return Protection(name, "unknown", str(error))
         except StoreError as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from sanning_anchor import Protection, StoreError
 from sanning_anchor_backends.bucket_protections import LINKS_KEPT, links_kept, protection
-from sanning_anchor_backends.gcs_client import READ, explained
+from sanning_anchor_backends.google.gcs_client import READ, explained
 
 _DAY_SECONDS = 86_400
 _CANNOT_DELETE = "this identity cannot delete or overwrite"

@@ -24,10 +24,10 @@ from sanning_anchor import (
     StoredObject,
     hookimpl,
 )
-from sanning_anchor.storage.layout import BATCH_LAYOUT
-from sanning_anchor_backends import gcs_protections
+from sanning_anchor.plugins import MARKER_KEY
 from sanning_anchor_backends.bucket_url import BucketUrl
-from sanning_anchor_backends.gcs_client import READ, WRITE, connect, explained, said
+from sanning_anchor_backends.google import gcs_protections
+from sanning_anchor_backends.google.gcs_client import READ, WRITE, connect, explained, said
 
 _KMS_KEY = re.compile(r"projects/[^/]+/locations/[^/]+/keyRings/[^/]+/cryptoKeys/[^/]+")
 # Only the write of an object that exists is refused in these words.
@@ -93,7 +93,7 @@ class GcsBucket:
 
     def _require_bucket(self) -> None:
         """A missing bucket and a missing object are both a 404, but only one fails a listing."""
-        next(self.list(BATCH_LAYOUT.marker_key), None)
+        next(self.list(MARKER_KEY), None)
         self._bucket_exists = True
 
     def list(self, prefix: str, start: str = "", stop: str = "") -> Iterator[StoredObject]:

@@ -11,7 +11,7 @@ from botocore.config import Config
 from urllib3.exceptions import HTTPError
 
 from sanning_anchor import StoreError, StoreUnavailableError, redact
-from sanning_anchor_backends.s3_options import Options
+from sanning_anchor_backends.aws.s3_options import Options
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

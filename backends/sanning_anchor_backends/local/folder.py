@@ -3,27 +3,30 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
 
 from sanning_anchor import (
-    ObjectBackedStore,
     Protection,
     StoredObject,
     StoreError,
     StoreUnavailableError,
 )
-from sanning_anchor._support.user_input import local_path
+from sanning_anchor.plugins import DrainableStore, local_path
+
+T = TypeVar("T")
 
 _LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOTSUP}
 _NO_FILE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO}
 _BINARY = getattr(os, "O_BINARY", 0)
 # A FIFO planted in a store must not hang its reader.
 _READ = os.O_RDONLY | _BINARY | getattr(os, "O_NONBLOCK", 0)
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
+_CREATE = os.O_WRONLY | os.O_CREAT | _BINARY
 
 
-def _sync_folder(path: str) -> None:
+def sync_folder(path: str) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -32,15 +35,30 @@ def _sync_folder(path: str) -> None:
             os.close(descriptor)
 
 
-def _write_durably(path: str, data: bytes) -> None:
+def write_durably(path: str, data: bytes) -> None:
+    """Writes what the file lacks of `data`. A new file is private to its owner."""
     descriptor = os.open(path, _CREATE, 0o600)
     try:
-        remaining = memoryview(data)
+        remaining = memoryview(data)[os.lseek(descriptor, 0, os.SEEK_END) :]
         while remaining:
             remaining = remaining[os.write(descriptor, remaining) :]
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _create_whole(path: str, data: bytes) -> bool:
+    """Creates a file that appears whole or not at all. False if it exists."""
+    temporary = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}.tmp")
+    try:
+        write_durably(temporary, data)
+        os.link(temporary, path)
+    except FileExistsError:
+        return False
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+    return True
 
 
 class Folder:
@@ -57,6 +75,18 @@ class Folder:
         kind = StoreError if error.errno in _LASTING else StoreUnavailableError
         return kind(f"cannot {doing} the folder {self.path}: {error.strerror or error}")
 
+    def location(self) -> str:
+        return os.path.realpath(self.path).replace(os.sep, "/").rstrip("/")
+
+    @contextmanager
+    def _unless_absent(self, doing: str) -> Iterator[None]:
+        """Ignores a file or folder that is not there. Any other failure is a `StoreError`."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _NO_FILE:
+                raise self._error(doing, error) from error
+
     def _make_folder(self, path: str) -> None:
         """Syncs its parent even if it exists, as whoever made it may not have got that far."""
         if path in self._durable_folders:
@@ -68,32 +98,46 @@ class Folder:
         self._make_folder(parent)
         with suppress(FileExistsError):
             os.mkdir(path, 0o700)
-        _sync_folder(parent)
+        sync_folder(parent)
         if len(self._durable_folders) > 4096:
             self._durable_folders.clear()
         self._durable_folders.add(path)
 
-    def put_if_absent(self, key: str, data: bytes) -> bool:
+    def write(self, key: str, write_file: Callable[[str], T]) -> T:
+        """Calls `write_file` with the path of `key`, and makes the file's name durable."""
         path = os.path.join(self.path, key)
         folder = os.path.dirname(path)
-        temporary = os.path.join(folder, f".{os.urandom(8).hex()}.tmp")
-        try:
-            self._make_folder(folder)
+        for attempts_left in range(3, -1, -1):
             try:
-                _write_durably(temporary, data)
-                os.link(temporary, path)
-                created = True
-            except FileExistsError:
-                created = False
-            finally:
+                self._make_folder(folder)
+                result = write_file(path)
+                # Also if the file existed: an earlier attempt may have failed just here.
+                sync_folder(folder)
+                break
+            except OSError as error:
+                self._durable_folders.clear()
+                # `tidy`, in any process, may have removed the folder while it was empty.
+                if not (error.errno == errno.ENOENT and attempts_left):
+                    raise self._error("write to", error) from error
+        return result
+
+    def put_if_absent(self, key: str, data: bytes) -> bool:
+        return self.write(key, partial(_create_whole, data=data))
+
+    def remove(self, key: str, durably: bool = False) -> None:
+        path = os.path.join(self.path, key)
+        with self._unless_absent("remove from"):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            if durably:
+                sync_folder(os.path.dirname(path))
+
+    def tidy(self) -> None:
+        """Removes the empty folders inside."""
+        for folder, _, files in os.walk(self.path, topdown=False):
+            if not files and folder != self.path:
                 with suppress(OSError):
-                    os.unlink(temporary)
-            # Also when it existed: an earlier attempt may have failed just here.
-            _sync_folder(folder)
-        except OSError as error:
-            self._durable_folders.clear()
-            raise self._error("write to", error) from error
-        return created
+                    os.rmdir(folder)
 
     def get(self, key: str, version: str | None = None, length: int | None = None) -> bytes | None:
         try:
@@ -115,29 +159,25 @@ class Folder:
         folders = [prefix[: prefix.rfind("/") + 1]]
         while folders:
             folder = folders.pop()
-            try:
-                with os.scandir(os.path.join(self.path, folder)) as entries:
-                    for entry in entries:
-                        key = folder + entry.name
-                        if not key.startswith(prefix):
-                            continue
-                        if not entry.is_dir(follow_symlinks=False):
-                            yield StoredObject(key)
-                        elif key >= start[: len(key)] and not (stop and key > stop):
-                            folders.append(key + "/")
-            except OSError as error:
-                if error.errno not in _NO_FILE:
-                    raise self._error("read", error) from error
+            with (
+                self._unless_absent("read"),
+                os.scandir(os.path.join(self.path, folder)) as entries,
+            ):
+                for entry in entries:
+                    key = folder + entry.name
+                    if not key.startswith(prefix):
+                        continue
+                    if not entry.is_dir(follow_symlinks=False):
+                        yield StoredObject(key)
+                    elif key >= start[: len(key)] and not (stop and key > stop):
+                        folders.append(key + "/")
 
     def folders(self, prefix: str) -> Iterator[str]:
-        try:
-            with os.scandir(os.path.join(self.path, prefix)) as entries:
-                yield from (each.name for each in entries if each.is_dir(follow_symlinks=False))
-        except OSError as error:
-            if error.errno not in _NO_FILE:
-                raise self._error("read", error) from error
+        with self._unless_absent("read"), os.scandir(os.path.join(self.path, prefix)) as entries:
+            yield from (each.name for each in entries if each.is_dir(follow_symlinks=False))
 
-    def protections(self) -> Iterator[Protection]:
+    def access(self) -> Iterator[Protection]:
+        """Who can write and read here."""
         existing = self.path
         while not os.path.lexists(existing):
             existing = os.path.dirname(existing)
@@ -150,12 +190,15 @@ class Folder:
             yield Protection(
                 "private to its owner", "off" if mode & 0o077 else "on", f"mode {mode:o}"
             )
+
+    def protections(self) -> Iterator[Protection]:
+        yield from self.access()
         yield Protection(
             "write-once", "off", "whoever owns a folder can change it; verify shows that"
         )
 
 
-class FsLogStore(ObjectBackedStore):
+class FsLogStore(DrainableStore):
     """The log store and chain store in a folder, which is made at the first write."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,1 @@
+"""Amazon Web Services: S3 as a store, and KMS as a signer."""

@@ -1,0 +1,25 @@
+"""Where a key store in a folder or bucket keeps each key."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from sanning_anchor import StoredObject, UsageError
+
+KEYS = "keys/"
+KEYS_MARKER = "sanning-anchor-keys.json"
+MARKER_TEXT = b'{"layout":"sanning-anchor.keys/v1"}\n'
+
+_NAME = r"[a-z0-9_-]+(?:/[a-z0-9_-]+)*"
+_KEY = re.compile(rf"{KEYS}({_NAME})\.key")
+
+
+def key_of(name: str) -> str:
+    """The object that holds the key `name`. A name may come from a store, so it is checked."""
+    key = f"{KEYS}{name}.key"
+    if not _KEY.fullmatch(key):
+        raise UsageError(f"{name!r:.80} is not the name of a key")
+    return key
+
+
+def names_in(listed: Iterable[StoredObject]) -> Iterator[str]:
+    return (match[1] for stored in listed if (match := _KEY.fullmatch(stored.key)))

@@ -1,0 +1,44 @@
+"""A folder as a key store: one file for each key."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+
+from sanning_anchor import Protection
+from sanning_anchor_backends.key_names import KEYS, KEYS_MARKER, MARKER_TEXT, key_of, names_in
+from sanning_anchor_backends.local.folder import Folder, write_durably
+
+
+class FolderKeyStore:
+    """Writes each key in place. A temporary file could outlive a crash, and so an erasure."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = Folder(path)
+
+    def __repr__(self) -> str:
+        return f"FolderKeyStore({self._folder})"
+
+    def location(self) -> str:
+        return self._folder.location()
+
+    def prepare(self) -> None:
+        self._folder.put_if_absent(KEYS_MARKER, MARKER_TEXT)
+
+    def protections(self) -> Iterator[Protection]:
+        yield from self._folder.access()
+        yield Protection(
+            "deleted keys are gone", "unknown", "a snapshot or backup of the disk keeps them"
+        )
+
+    def put(self, name: str, key: bytes) -> None:
+        self._folder.write(key_of(name), partial(write_durably, data=key))
+
+    def get(self, name: str) -> bytes | None:
+        # A crash can leave an empty file, whose key was never used.
+        return self._folder.get(key_of(name)) or None
+
+    def names(self, prefix: str) -> Iterator[str]:
+        return names_in(self._folder.list(KEYS + prefix))
+
+    def delete(self, name: str) -> None:
+        self._folder.remove(key_of(name), durably=True)

@@ -1,0 +1,70 @@
+"""What plugins need from the rest of the library. They import it from `sanning_anchor.plugins`."""
+
+from sanning_anchor._support.connections import pool_for
+from sanning_anchor._support.per_process import PerProcess
+from sanning_anchor._support.redaction import describe, looks_like_a_key, redact
+from sanning_anchor._support.user_input import key_bytes, local_path
+from sanning_anchor.errors import (
+    ArchivedError,
+    ConfigurationError,
+    DamagedError,
+    SignerError,
+    SignerUnavailableError,
+    StoreError,
+    StoreUnavailableError,
+    UsageError,
+    WitnessError,
+)
+from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch, Entry
+from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
+from sanning_anchor.formats.ed25519 import raw_public_key
+from sanning_anchor.formats.envelope import EventId
+from sanning_anchor.formats.facts import models_of, tool_of
+from sanning_anchor.formats.record import Record
+from sanning_anchor.formats.statement import Signed
+from sanning_anchor.formats.steps import is_step
+from sanning_anchor.formats.times import Time
+from sanning_anchor.storage.batch_object import pack_contents, unpack_contents
+from sanning_anchor.storage.layout import BATCH_LAYOUT
+from sanning_anchor.storage.object_backed import DrainableStore, ObjectBackedStore
+from sanning_anchor.storage.object_names import CHAINS
+
+MARKER_KEY = BATCH_LAYOUT.marker_key
+"""The object that marks a folder or bucket as a store."""
+
+__all__ = [
+    "CHAINS",
+    "MARKER_KEY",
+    "MAX_SAFE_INTEGER",
+    "MAX_SPAN_SECONDS",
+    "ArchivedError",
+    "Batch",
+    "ConfigurationError",
+    "DamagedError",
+    "DrainableStore",
+    "Entry",
+    "EventId",
+    "ObjectBackedStore",
+    "PerProcess",
+    "Record",
+    "Signed",
+    "SignerError",
+    "SignerUnavailableError",
+    "StoreError",
+    "StoreUnavailableError",
+    "Time",
+    "UsageError",
+    "WitnessError",
+    "describe",
+    "is_step",
+    "key_bytes",
+    "local_path",
+    "looks_like_a_key",
+    "models_of",
+    "pack_contents",
+    "pool_for",
+    "raw_public_key",
+    "redact",
+    "tool_of",
+    "unpack_contents",
+]
