@@ -8,17 +8,27 @@ from typing import NamedTuple
 from sanning_anchor.formats.canonical import parse_as, sha256
 from sanning_anchor.formats.checkpoint import Checkpoint, Index, Mark
 from sanning_anchor.formats.label import label_of
+from sanning_anchor.formats.record import MAX_CONTENT_BYTES
 from sanning_anchor.formats.statement import Signed
 
 MAX_SPAN_SECONDS = 86_400
 """The records of one batch are never further apart, which lets a listing stop early."""
+
+MAX_ENTRIES = 4096
+MAX_SHARED_BYTES = 64 * 2**20
+"""The most that the contents of a batch of several records add up to."""
+
+
+def content_limit(count: int) -> int:
+    """The most that the contents of a batch of `count` records add up to."""
+    return MAX_CONTENT_BYTES if count == 1 else MAX_SHARED_BYTES
 
 
 class Entry(NamedTuple):
     envelope: bytes
     record: bytes
     content: bytes | None
-    """None for a file whose bytes are not kept, and when contents were not read."""
+    """As stored: a content, a coded piece that holds several, or None. `Decoder` gives contents."""
 
 
 @dataclass(frozen=True)

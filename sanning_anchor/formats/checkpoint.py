@@ -79,6 +79,30 @@ class Owner(msgspec.Struct, frozen=True, array_like=True):
     case_id: str | None
 
 
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    """Describes the coded contents of one run, or of one loose record, in one batch."""
+
+    owner: str
+    """The run's id, or the loose record's event id."""
+    case_id: str | None
+    positions: Annotated[list[Count], msgspec.Meta(min_length=1)]
+    """The entries whose contents it holds. It is stored as the content of the first."""
+    lengths: list[Count]
+    """The length of each of those contents."""
+    base: Count | None
+    """The batch with the piece that this one continues. None if it starts a stream."""
+    last: bool
+    """Whether its stream ends here."""
+    key: Count | None
+    """Which of the writer's keys encrypts it, if any."""
+    hash: Hash
+    """Of the stored bytes, so that they can be checked without being decoded."""
+
+    def __post_init__(self) -> None:
+        if len(self.positions) != len(self.lengths):
+            raise ValueError("a piece has one length for each position")
+
+
 class Index(msgspec.Struct, frozen=True, omit_defaults=True):
     """Says which runs and cases a batch holds. It stays in the store; packs carry only its hash."""
 
@@ -93,3 +117,5 @@ class Index(msgspec.Struct, frozen=True, omit_defaults=True):
     """The running hash of how the writer's batches are listed, this one included. Format 2."""
     builds_on: Count | None = None
     """The earliest batch of this writer that is needed to decode this batch's contents."""
+    pieces: list[Piece] = []
+    """The contents that are coded. Those of all other entries are stored as they are."""

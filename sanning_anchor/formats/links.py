@@ -29,6 +29,7 @@ def chains_prefix(agent_id: str | None) -> str:
 
 CLAIMS = {1: "writers", 2: "leases"}
 """The last word of the chain of an agent's claims, in each format."""
+ERASURES = "erasures"
 
 
 def claims_chain(agent_id: str, version: int = 2) -> str:
@@ -41,6 +42,11 @@ def heads_chain(agent_id: str, writer: str) -> str:
 
 def acknowledgements_chain(agent_id: str, writer: str) -> str:
     return f"{slug(agent_id)}/acknowledgements/{writer}"
+
+
+def erasures_chain(agent_id: str) -> str:
+    """Erasures and holds share it, so that of two made at once, one is known to be first."""
+    return f"{slug(agent_id)}/{ERASURES}"
 
 
 def named_chain(agent_id: str, chain_key: str) -> str:
@@ -157,7 +163,35 @@ class NamedLink(WriterLink, frozen=True, kw_only=True, tag="named"):
         return named_chain(self.agent_id, self.chain_key)
 
 
-Statement = Claim | Head | Acknowledgement | NamedLink
+class Erasure(SignedLink, frozen=True, kw_only=True, tag="erasure"):
+    """Says that keys of one case are about to be deleted or, once `done`, that they were."""
+
+    case_id: str | None
+    keys: tuple[str, ...]
+    """Their names."""
+    key_store: Hash
+    """The hash of the key store's location, so that only that store finishes the erasure."""
+    reason: str
+    done: bool
+
+    @property
+    def chain(self) -> str:
+        return erasures_chain(self.agent_id)
+
+
+class Hold(SignedLink, frozen=True, kw_only=True, tag="hold"):
+    """Forbids erasing a case or, if `released`, allows it again."""
+
+    case_id: str
+    reason: str
+    released: bool
+
+    @property
+    def chain(self) -> str:
+        return erasures_chain(self.agent_id)
+
+
+Statement = Claim | Head | Acknowledgement | NamedLink | Erasure | Hold
 
 
 def parse_link(data: bytes) -> tuple[Statement, Signed]:

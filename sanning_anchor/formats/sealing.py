@@ -18,6 +18,7 @@ from sanning_anchor.formats.checkpoint import (
     Owner,
     Subtree,
 )
+from sanning_anchor.formats.encoding import Encoded
 from sanning_anchor.formats.envelope import Environment
 from sanning_anchor.formats.label import label_of, listing_hash
 from sanning_anchor.formats.lease import Certificate, Lease
@@ -59,8 +60,14 @@ def seal(
     lost: Mapping[str, Owner],
     final: bool,
     successor: str | None = None,
+    encoded: Encoded | None = None,
 ) -> Batch:
-    """`owners` are the runs and cases of the entries; `lost` is by event id."""
+    """Signs batch `number` of a writer.
+
+    `owners` are the runs and cases of the entries, and `lost` is by event id. `encoded` is what
+    the writer's `Encoder` made of `entries`. Without it, contents are stored as they are.
+    """
+    encoded = encoded or Encoded(entries)
     everyone = {*owners, *((owner.run_id, owner.case_id) for owner in lost.values())}
     index = Index(
         salt=os.urandom(16).hex(),
@@ -68,6 +75,8 @@ def seal(
         cases=sorted({case for _, case in everyone if case}),
         lost_by=list(lost.values()),
         without_content=[at for at, entry in enumerate(entries) if entry.content is None],
+        builds_on=encoded.builds_on,
+        pieces=list(encoded.pieces),
     )
     label = label_of(index, number, 2)
     listing = listing_hash(previous.listing if previous else None, number, *period, label)
@@ -98,7 +107,7 @@ def seal(
         successor=successor,
         certificate=identity.certificate,
     )
-    batch = Batch(Signed.of("checkpoint", checkpoint, sign), index_bytes, entries)
+    batch = Batch(Signed.of("checkpoint", checkpoint, sign), index_bytes, encoded.entries)
     # Spares the batch from parsing back what was just written.
     vars(batch).update(checkpoint=checkpoint, index=index, label=label)
     return batch

@@ -1,9 +1,11 @@
 """Records with one key and one subject, and reads back what was stored."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import orjson
 
+import sanning_anchor
 from sanning_anchor import (
     AnchorCallbackHandler,
     Anchorer,
@@ -12,6 +14,7 @@ from sanning_anchor import (
     open_log_store,
     verify,
 )
+from sanning_anchor.formats.contents import Decoder
 
 SEED = "11" * 32
 SIGNER = LocalEd25519Signer.from_seed_hex(SEED)
@@ -46,16 +49,18 @@ class Step(NamedTuple):
         return orjson.loads(self.content)
 
 
-def stored_steps(store, event_type=None):
-    """What a store holds, in writing order. Types are without `langchain.`."""
+def stored_steps(store, event_type=None, key_store=None):
+    """What a store holds, decoded, in writing order. Types are without `langchain.`."""
     store = open_log_store(store)
     refs = sorted(store.find(Selection()), key=lambda ref: (ref.writer, ref.number))
-    entries = [entry for ref in refs for entry in store.read(ref).entries]
-    records = [orjson.loads(entry.record) for entry in entries]
-    steps = [
-        Step(record["event_type"].removeprefix("langchain."), record, entry.content)
-        for record, entry in zip(records, entries, strict=True)
-    ]
+    find_key = None if key_store is None else sanning_anchor.open_key_store(key_store).get
+    decoders = defaultdict(lambda: Decoder(find_key))
+    steps = []
+    for ref in refs:
+        batch = store.read(ref)
+        for entry, content in zip(batch.entries, decoders[ref.writer].contents(batch), strict=True):
+            record = orjson.loads(entry.record)
+            steps.append(Step(record["event_type"].removeprefix("langchain."), record, content))
     return [step for step in steps if event_type in (None, step.type)]
 
 

@@ -1,0 +1,174 @@
+"""Compresses each run's contents from batch to batch, and encrypts them if asked to."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+import zstandard
+
+from sanning_anchor.formats.batch import Entry
+from sanning_anchor.formats.canonical import sha256
+from sanning_anchor.formats.checkpoint import Piece
+from sanning_anchor.formats.keys import KeyName, encrypt, new_key
+from sanning_anchor.formats.streams import MAX_WINDOW_BYTES, PIECE_PREFIX, OpenStreams, StreamId
+from sanning_anchor.formats.times import to_epoch
+
+_WORTH_A_STREAM_BYTES = 2 * 2**10
+_WORTH_A_STREAM_AT_ONCE_BYTES = 256 * 2**10
+"""In a run's first batch. Most runs end before they would gain from a stream."""
+_MIN_WINDOW_BYTES = 2 * 2**20
+_IDLE_SECONDS = 120
+"""A stream gives way to a new one only after this long unused, or busy runs would take turns."""
+_MAX_OPEN_RUNS = 16_384
+
+
+class Origin(NamedTuple):
+    """Whose content an entry holds."""
+
+    owner: str
+    """The root run's id, or the event id of a loose record."""
+    case_id: str | None
+    last: bool
+    """True for a run's closing record, and for a loose record."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A batch's entries as they are stored, and what its index says about them."""
+
+    entries: Sequence[Entry]
+    pieces: Sequence[Piece] = ()
+    builds_on: int | None = None
+    new_keys: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """By name. Each must be durable in the key store before the batch is stored."""
+
+
+class _Key(NamedTuple):
+    name: str
+    number: int
+    secret: bytes
+
+
+@dataclass
+class _Stream:
+    compressor: "zstandard.ZstdCompressionObj"
+    window: int
+    first_batch: int
+    last_batch: int | None = None
+    last_used: float = 0.0
+
+
+def _compressor(window: int) -> zstandard.ZstdCompressor:
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        1, window_log=window.bit_length() - 1, hash_log=16
+    )
+    return zstandard.ZstdCompressor(compression_params=parameters)
+
+
+def _window_for(reach: int) -> int:
+    """The smallest window that spans `reach` bytes, within the limits."""
+    return min(max(1 << reach.bit_length(), _MIN_WINDOW_BYTES), MAX_WINDOW_BYTES)
+
+
+class Encoder:
+    """Encodes the batches of one writer, in order. For one thread at a time."""
+
+    def __init__(self, agent_id: str, writer: str, *, encrypted: bool) -> None:
+        self._agent_id, self._writer, self._encrypted = agent_id, writer, encrypted
+        self._key_numbers = count()
+        self._open_runs: OrderedDict[StreamId, _Key | None] = OrderedDict()
+        self._streams: OpenStreams[_Stream] = OpenStreams()
+        self._one_shot = _compressor(MAX_WINDOW_BYTES)
+        self._last_batch: int | None = None
+        self._day = ""
+
+    def encode(
+        self,
+        entries: Sequence[Entry],
+        origins: Sequence[Origin],
+        *,
+        number: int,
+        previous: int | None,
+        end: str,
+    ) -> Encoded:
+        """Encodes batch `number`, whose period ends at the time `end`.
+
+        `origins` has one item for each entry. `previous` is the last batch known to be stored. If
+        that is not the one encoded last, nothing made for that one is used again.
+        """
+        if previous is None or previous != self._last_batch:
+            self._open_runs, self._streams = OrderedDict(), OpenStreams()
+        elif end[:10] != self._day:
+            # Retention removes whole days, so a day's batches must not need earlier ones.
+            self._streams = OpenStreams()
+        self._last_batch, self._day = None, end[:10]
+
+        contents: dict[StreamId, dict[int, bytes]] = defaultdict(dict)
+        for at, (entry, origin) in enumerate(zip(entries, origins, strict=True)):
+            if entry.content is not None:
+                contents[origin[:2]][at] = entry.content
+        ended = {origin[:2] for origin in origins if origin.last}
+
+        stored, pieces, first_batches, now = list(entries), [], [], to_epoch(end)
+        new_keys: dict[str, bytes] = {}
+        for stream_id, by_position in contents.items():
+            lengths, ends = list(map(len, by_position.values())), stream_id in ended
+            is_new = stream_id not in self._open_runs
+            key = self._key_for(stream_id, ends, new_keys)
+            stream = self._streams.take(stream_id)
+            if stream is None and not ends:
+                least = _WORTH_A_STREAM_AT_ONCE_BYTES if is_new else _WORTH_A_STREAM_BYTES
+                if sum(lengths) >= (1 if key else least):
+                    stream = self._new_stream(max(lengths), number, now)
+            elif stream and not ends and stream.window < _window_for(max(lengths) * 5 // 2):
+                stream = self._new_stream(max(lengths), number, now) or stream
+            if stream is None and key is None:
+                continue
+
+            base = stream.last_batch if stream else None
+            data = self._compress(stream, list(by_position.values()), ends)
+            if stream and base is not None:
+                first_batches.append(stream.first_batch)
+            if stream and not ends:
+                stream.last_batch, stream.last_used = number, now
+                self._streams.keep(stream_id, stream, stream.window)
+            data = PIECE_PREFIX + (encrypt(key.secret, key.name, number, data) if key else data)
+            positions = list(by_position)
+            for at in positions:
+                envelope, record, _ = entries[at]
+                stored[at] = Entry(envelope, record, data if at == positions[0] else None)
+            last, key_number = ends or stream is None, key.number if key else None
+            pieces.append(
+                Piece(*stream_id, positions, lengths, base, last, key_number, sha256(data))
+            )
+        self._last_batch = number
+        return Encoded(stored, pieces, min(first_batches, default=None), new_keys)
+
+    def _key_for(self, stream_id: StreamId, ends: bool, new_keys: dict[str, bytes]) -> _Key | None:
+        """The run's key, if contents are encrypted. Remembers the run until it ends."""
+        key = self._open_runs.pop(stream_id, None)
+        if key is None and self._encrypted:
+            (owner, case_id), number = stream_id, next(self._key_numbers)
+            name = KeyName.of(case_id, owner, self._agent_id, self._writer, number)
+            key = _Key(str(name), number, new_key())
+            new_keys[key.name] = key.secret
+        if not ends:
+            self._open_runs[stream_id] = key
+            if len(self._open_runs) > _MAX_OPEN_RUNS:
+                self._open_runs.popitem(last=False)
+        return key
+
+    def _new_stream(self, longest: int, number: int, now: float) -> _Stream | None:
+        """A stream whose window spans several such contents. None if there is no room for it."""
+        window = _window_for(4 * longest)
+        if any(now - each.last_used < _IDLE_SECONDS for each in self._streams.displaced_by(window)):
+            return None
+        return _Stream(_compressor(window).compressobj(), window, number)
+
+    def _compress(self, stream: _Stream | None, contents: list[bytes], ends: bool) -> bytes:
+        if stream is None:
+            return self._one_shot.compress(b"".join(contents))
+        mode = zstandard.COMPRESSOBJ_FLUSH_FINISH if ends else zstandard.COMPRESSOBJ_FLUSH_BLOCK
+        return b"".join([*map(stream.compressor.compress, contents), stream.compressor.flush(mode)])

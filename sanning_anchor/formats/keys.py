@@ -1,0 +1,77 @@
+"""The keys that encrypt contents: their names in a key store, and the cipher."""
+
+import os
+import re
+from typing import NamedTuple
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.links import slug
+
+_KEY_BYTES = 32
+_NONCE_BYTES = 12
+_NO_CASE = "no-case"
+_SLUG = r"[a-z0-9-]*_[0-9a-f]{16}"
+_NAME = re.compile(
+    rf"({_SLUG}|{_NO_CASE})/({_SLUG})-({_SLUG})-([0-9a-f]{{16}})-(0|[1-9]\d{{0,15}})"
+)
+
+
+class KeyName(NamedTuple):
+    """`CASE/OWNER-AGENT-WRITER-NUMBER`, so that a prefix finds the keys of a case or a run."""
+
+    case: str
+    owner: str
+    """The slug of a run's id, or of a loose record's event id."""
+    agent: str
+    writer: str
+    number: int
+
+    @classmethod
+    def of(
+        cls, case_id: str | None, owner: str, agent_id: str, writer: str, number: int
+    ) -> "KeyName":
+        return cls(_case_word(case_id), slug(owner), slug(agent_id), writer, number)
+
+    @classmethod
+    def parse(cls, name: str) -> "KeyName | None":
+        """None for a name that no writer gives."""
+        match = _NAME.fullmatch(name)
+        return cls(match[1], match[2], match[3], match[4], int(match[5])) if match else None
+
+    def __str__(self) -> str:
+        return f"{self.case}/{self.owner}-{self.agent}-{self.writer}-{self.number}"
+
+
+def _case_word(case_id: str | None) -> str:
+    return _NO_CASE if case_id is None else slug(case_id)
+
+
+def keys_prefix(case_id: str | None, owner: str | None = None) -> str:
+    """What the names of a case's keys start with, or those of one run or record in it."""
+    return f"{_case_word(case_id)}/" + ("" if owner is None else f"{slug(owner)}-")
+
+
+def new_key() -> bytes:
+    return os.urandom(_KEY_BYTES)
+
+
+def _place(name: str, batch: int) -> bytes:
+    """The associated data, which keeps a ciphertext from being moved to another run or batch."""
+    return f"sanning-anchor/piece/v1 {name} {batch}".encode()
+
+
+def encrypt(key: bytes, name: str, batch: int, data: bytes) -> bytes:
+    """A random nonce, then the AES-256-GCM ciphertext and its tag."""
+    nonce = os.urandom(_NONCE_BYTES)
+    return nonce + AESGCM(key).encrypt(nonce, data, _place(name, batch))
+
+
+def decrypt(key: bytes, name: str, batch: int, data: memoryview) -> bytes:
+    """Raises `DamagedError` unless `encrypt` gave `data` for the same key, name and batch."""
+    try:
+        return AESGCM(key).decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], _place(name, batch))
+    except (InvalidTag, ValueError):
+        raise DamagedError(f"the key {name} does not open its contents") from None
