@@ -1,0 +1,105 @@
+"""The commands `erase` and `hold`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import sanning_anchor as api
+from sanning_anchor.cli import options
+from sanning_anchor.cli.terminal import print_json, say
+
+if TYPE_CHECKING:
+    from sanning_anchor.operations.erasure import Erased
+
+_signer = click.option(
+    "--signer", metavar="URL", required=True, help="A key that auditors trust for the agents."
+)
+_reason = click.option(
+    "--reason", metavar="TEXT", required=True, help="Kept for ever, so name no person."
+)
+
+
+class _SeveralIds(click.Command):
+    """Takes `--case A B` as `--case A --case B`, once the store has been given."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        store_is_first = bool(args) and not args[0].startswith("-")
+        for argument in args:
+            flag = spread[-2] if len(spread) > 1 else ""
+            if store_is_first and flag in ("--case", "--run") and not argument.startswith("-"):
+                spread.append(flag)
+            spread.append(argument)
+        return super().parse_args(ctx, spread)
+
+
+def _list(title: str, lines: list[str], colour: str | None = None) -> None:
+    if lines:
+        say(f"{title} ({len(lines):,}):", colour)
+        for line in lines:
+            say(f"  {line}")
+
+
+def _print(result: "Erased") -> None:
+    if not result.erased:
+        say("Nothing would be erased." if result.dry_run else "Nothing was erased now.")
+    _list("Would erase these runs and records" if result.dry_run else "Erased", result.erased)
+    _list("Erased earlier", result.already_erased)
+    _list("Never encrypted, so still readable", result.never_encrypted, "red")
+    _list("Still open, so erase again once they end", result.still_open, "red")
+    _list("Cases left alone", [f"{case}: {why}" for case, why in result.held.items()], "red")
+    _list("Problems", result.problems, "red")
+    if result.erased:
+        say(
+            "Records stay readable: their times, case ids, actors, metadata and hashes. "
+            "So do packs and exports that were made earlier."
+        )
+        say(f"Auditors must trust the key {result.public_key} for {', '.join(result.agents)}.")
+
+
+@click.command(cls=_SeveralIds)
+@click.argument("store")
+@click.option("--case", "cases", multiple=True, metavar="ID...", help="The cases to erase.")
+@click.option("--run", "runs", multiple=True, metavar="RUN...", help="Runs, or loose records.")
+@click.option("--key-store", metavar="URL", required=True, help="Where their keys are.")
+@_signer
+@_reason
+@click.option("--dry-run", is_flag=True, help="Only list what would go, and what would stay.")
+@options.keys
+@options.chain_store
+@options.as_json
+def erase(as_json: bool, **given: Any) -> int:
+    """Sign an erasure into the trail, then delete the keys. Run it again to finish it.
+
+    Exits 1 if anything that was asked for stays readable.
+    """
+    result = api.erase(**given)
+    if as_json:
+        print_json({**vars(result), "complete": result.complete})
+    else:
+        _print(result)
+    return int(not result.complete)
+
+
+@click.command(cls=_SeveralIds)
+@click.argument("store")
+@click.option("--case", "cases", multiple=True, required=True, metavar="ID...", help="The cases.")
+@_signer
+@_reason
+@click.option("--release", is_flag=True, help="End the holds on these cases.")
+@click.option("--agent", metavar="ID", help="The agent of a case that has no record yet.")
+@options.keys
+@options.chain_store
+@options.as_json
+def hold(as_json: bool, release: bool, **given: Any) -> int:
+    """Sign a legal hold on cases, which erase obeys."""
+    agents = api.hold(release=release, **given)
+    if as_json:
+        print_json({"released" if release else "held": agents})
+    else:
+        for case, names in agents.items():
+            say(f"Case {case} is {'released' if release else 'held'}, for {', '.join(names)}.")
+    return 0
+
+
+COMMANDS = [erase, hold]

@@ -1,0 +1,77 @@
+"""Signs a legal hold on a case, or its release."""
+
+from collections.abc import Iterable
+
+from sanning_anchor.audit.trust import KeyLike
+from sanning_anchor.errors import UsageError
+from sanning_anchor.formats.links import Hold, slug
+from sanning_anchor.formats.record import check_identifier
+from sanning_anchor.operations.case_survey import Names, Survey, names_from
+from sanning_anchor.operations.erasure_chain import agent_named, checked_reason, operating
+from sanning_anchor.plugins.loading import Location
+from sanning_anchor.plugins.protocols import ChainStore, Signer
+from sanning_anchor.storage.opening import StoreLike, open_existing
+
+
+def hold(
+    store: StoreLike,
+    cases: Names,
+    *,
+    signer: Location | Signer,
+    reason: str,
+    release: bool = False,
+    agent: str | None = None,
+    keys: KeyLike | Iterable[KeyLike] = (),
+    chain_store: Location | ChainStore | None = None,
+) -> dict[str, list[str]]:
+    """Signs a hold, after which `erase` leaves these cases alone, whichever agent recorded them.
+
+    Args:
+        store: The log store.
+        cases: One case id, or several.
+        signer: Signs the hold. Auditors must trust its key for the cases' agents.
+        reason: Why. It is kept for ever, and cannot be erased.
+        release: Ends the holds on these cases instead.
+        agent: An agent to sign for as well, for a case of which nothing is stored yet.
+        keys: The auditors' keys. If given, a signer that they would not trust is refused.
+        chain_store: The chain store, if it is kept elsewhere.
+
+    Returns:
+        For each case, the agents on whose chains the statement was signed.
+
+    Raises:
+        UsageError: A case is unknown or, with `release`, has no hold. Nothing was signed.
+    """
+    cases, reason = names_from(cases, "a case id"), checked_reason(reason)
+    if not cases:
+        raise UsageError("name a case")
+    with open_existing(store) as opened:
+        survey = Survey(opened, cases)
+        with operating(opened, survey, signer, keys, chain_store) as operator:
+            agents: dict[str, list[str]] = {}
+            for case in cases:
+                if release:
+                    found = {
+                        each.agent_id
+                        if isinstance(each, Hold)
+                        else agent_named(operator.store, chain.partition("/")[0])
+                        for chain, holds in operator.holds_on(slug(case)).items()
+                        for each in holds
+                    }
+                else:
+                    found = {each for each, its in survey.agents.items() if case in its}
+                    found |= {check_identifier(agent, "the agent")} if agent else set()
+                agents[case] = sorted(filter(None, found))
+                if not agents[case]:
+                    raise UsageError(
+                        f"case {case} has no hold"
+                        if release
+                        else f"the store has no record of case {case}; to hold it all the same, "
+                        "name its agent with --agent"
+                    )
+                for each in agents[case]:
+                    operator.require_trusted(each)
+            for case in cases:
+                for each in agents[case]:
+                    operator.sign(Hold, each, case_id=case, reason=reason, released=release)
+    return agents
