@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable, Container, Iterator
 from functools import lru_cache
-from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 import zstandard
@@ -13,7 +12,8 @@ from sanning_anchor.formats.batch import Batch, content_limit
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.checkpoint import Piece
 from sanning_anchor.formats.keys import KeyName, decrypt
-from sanning_anchor.formats.streams import MAX_WINDOW_BYTES, PIECE_PREFIX, OpenStreams
+from sanning_anchor.formats.repeats import MAX_OVERHEAD_BYTES, Sources
+from sanning_anchor.formats.streams import PIECE_PREFIX, WINDOW_BYTES, OpenStreams
 
 _KEYS_KEPT = 4096
 _FEED_BYTES = 1024
@@ -37,10 +37,35 @@ class Hidden(NamedTuple):
     """The name of its key, if it is encrypted."""
 
 
-class _Stream(NamedTuple):
-    decompressor: "zstandard.ZstdDecompressionObj"
-    window: int
-    last_batch: int
+class _Stream:
+    def __init__(self, decompressor: zstandard.ZstdDecompressor) -> None:
+        self._decompressor = decompressor.decompressobj()
+        self.sources = Sources()
+        self.last_batch = -1
+
+    def unpack(self, data: memoryview, lengths: list[int]) -> list[bytes]:
+        """The contents in the stream's next piece. Raises `DamagedError` or `ZstdError`."""
+        unpacked, limit = io.BytesIO(), sum(lengths) + MAX_OVERHEAD_BYTES * len(lengths)
+        for at in range(0, len(data), _FEED_BYTES):
+            unpacked.write(self._decompressor.decompress(data[at : at + _FEED_BYTES]))
+            if unpacked.tell() > limit:
+                raise DamagedError("it is longer than the index says")
+        # Reading all of a new BytesIO makes no copy, so one huge content is held only once.
+        unpacked = io.BytesIO(unpacked.getvalue())
+
+        def read(length: int) -> bytes:
+            if len(part := unpacked.read(length)) < length:
+                raise DamagedError("it is shorter than the index says")
+            return part
+
+        contents = [self.sources.restore(length, read) for length in lengths]
+        if unpacked.read(1):
+            raise DamagedError("it is longer than the index says")
+        return contents
+
+
+def _decompressor() -> zstandard.ZstdDecompressor:
+    return zstandard.ZstdDecompressor(max_window_size=WINDOW_BYTES)
 
 
 def key_name(batch: Batch, piece: Piece) -> str | None:
@@ -59,7 +84,7 @@ class Decoder:
     def __init__(self, find_key: FindKey | None = None) -> None:
         self._find_key = lru_cache(_KEYS_KEPT)(find_key) if find_key else None
         self._streams: OpenStreams[_Stream] = OpenStreams()
-        self._one_shot = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW_BYTES)
+        self._one_shot = _decompressor()
 
     def contents(
         self, batch: Batch, runs: Container[str] | None = None
@@ -106,21 +131,15 @@ class Decoder:
         if stream is None and piece.base is not None:
             return Hidden("base_missing", f"its content builds on batch {piece.base}", name)
 
+        stream = stream or _Stream(self._one_shot if piece.last else _decompressor())
         try:
-            stream = stream or self._new_stream(data, piece.last)
-            contents = _unpack(stream.decompressor, data, piece.lengths)
+            contents = stream.unpack(data, piece.lengths)
         except (zstandard.ZstdError, DamagedError) as error:
             return Hidden("damaged", f"its content cannot be unpacked ({error})", name)
         if not piece.last:
-            self._streams.keep(stream_id, stream._replace(last_batch=number), stream.window)
+            stream.last_batch = number
+            self._streams.keep(stream_id, stream, stream.sources.size)
         return contents
-
-    def _new_stream(self, start: memoryview, last: bool) -> _Stream:
-        if last:
-            return _Stream(self._one_shot.decompressobj(), 0, 0)
-        decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW_BYTES)
-        window = zstandard.get_frame_parameters(start).window_size
-        return _Stream(decompressor.decompressobj(), window, 0)
 
 
 def _problem_with(pieces: list[Piece], count: int) -> str | None:
@@ -130,17 +149,3 @@ def _problem_with(pieces: list[Piece], count: int) -> str | None:
     if sum(sum(piece.lengths) for piece in pieces) > content_limit(count):
         return f"the batch's contents would unpack to more than {content_limit(count) >> 20} MiB"
     return None
-
-
-def _unpack(
-    decompressor: "zstandard.ZstdDecompressionObj", data: memoryview, lengths: list[int]
-) -> list[bytes]:
-    unpacked, total = io.BytesIO(), sum(lengths)
-    for at in range(0, len(data), _FEED_BYTES):
-        unpacked.write(decompressor.decompress(data[at : at + _FEED_BYTES]))
-        if unpacked.tell() > total:
-            break
-    if unpacked.tell() != total:
-        raise DamagedError("its length is not what the index says")
-    whole = unpacked.getvalue()
-    return [whole[start:end] for start, end in pairwise((0, *accumulate(lengths)))]

@@ -1,7 +1,7 @@
 """Compresses each run's contents from batch to batch, and encrypts them if asked to."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -12,16 +12,19 @@ from sanning_anchor.formats.batch import Entry
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.checkpoint import Piece
 from sanning_anchor.formats.keys import KeyName, encrypt, new_key
-from sanning_anchor.formats.streams import MAX_WINDOW_BYTES, PIECE_PREFIX, OpenStreams, StreamId
+from sanning_anchor.formats.repeats import LARGE_BYTES, Sources
+from sanning_anchor.formats.streams import PIECE_PREFIX, WINDOW_BYTES, OpenStreams, StreamId
 from sanning_anchor.formats.times import to_epoch
 
 _WORTH_A_STREAM_BYTES = 2 * 2**10
 _WORTH_A_STREAM_AT_ONCE_BYTES = 256 * 2**10
 """In a run's first batch. Most runs end before they would gain from a stream."""
-_MIN_WINDOW_BYTES = 2 * 2**20
 _IDLE_SECONDS = 120
 """A stream gives way to a new one only after this long unused, or busy runs would take turns."""
 _MAX_OPEN_RUNS = 16_384
+_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(
+    1, window_log=WINDOW_BYTES.bit_length() - 1, hash_log=16
+)
 
 
 class Origin(NamedTuple):
@@ -51,25 +54,18 @@ class _Key(NamedTuple):
     secret: bytes
 
 
-@dataclass
 class _Stream:
-    compressor: "zstandard.ZstdCompressionObj"
-    window: int
-    first_batch: int
-    last_batch: int | None = None
-    last_used: float = 0.0
+    def __init__(self, first_batch: int) -> None:
+        self.compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS).compressobj()
+        self.sources = Sources()
+        self.first_batch = first_batch
+        self.last_batch: int | None = None
+        self.last_used = 0.0
 
-
-def _compressor(window: int) -> zstandard.ZstdCompressor:
-    parameters = zstandard.ZstdCompressionParameters.from_level(
-        1, window_log=window.bit_length() - 1, hash_log=16
-    )
-    return zstandard.ZstdCompressor(compression_params=parameters)
-
-
-def _window_for(reach: int) -> int:
-    """The smallest window that spans `reach` bytes, within the limits."""
-    return min(max(1 << reach.bit_length(), _MIN_WINDOW_BYTES), MAX_WINDOW_BYTES)
+    def compress(self, contents: Iterable[bytes], ends: bool) -> bytes:
+        parts = (part for content in contents for part in self.sources.shorten(content))
+        mode = zstandard.COMPRESSOBJ_FLUSH_FINISH if ends else zstandard.COMPRESSOBJ_FLUSH_BLOCK
+        return b"".join([*map(self.compressor.compress, parts), self.compressor.flush(mode)])
 
 
 class Encoder:
@@ -80,7 +76,7 @@ class Encoder:
         self._key_numbers = count()
         self._open_runs: OrderedDict[StreamId, _Key | None] = OrderedDict()
         self._streams: OpenStreams[_Stream] = OpenStreams()
-        self._one_shot = _compressor(MAX_WINDOW_BYTES)
+        self._one_shot = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
         self._last_batch: int | None = None
         self._day = ""
 
@@ -118,22 +114,22 @@ class Encoder:
             is_new = stream_id not in self._open_runs
             key = self._key_for(stream_id, ends, new_keys)
             stream = self._streams.take(stream_id)
-            if stream is None and not ends:
-                least = _WORTH_A_STREAM_AT_ONCE_BYTES if is_new else _WORTH_A_STREAM_BYTES
-                if sum(lengths) >= (1 if key else least):
-                    stream = self._new_stream(max(lengths), number, now)
-            elif stream and not ends and stream.window < _window_for(max(lengths) * 5 // 2):
-                stream = self._new_stream(max(lengths), number, now) or stream
-            if stream is None and key is None:
-                continue
+            least = _WORTH_A_STREAM_AT_ONCE_BYTES if is_new else _WORTH_A_STREAM_BYTES
+            if not (stream or ends) and (key or sum(lengths) >= least):
+                stream = _Stream(number) if self._has_room(max(lengths), now) else None
 
             base = stream.last_batch if stream else None
-            data = self._compress(stream, list(by_position.values()), ends)
-            if stream and base is not None:
-                first_batches.append(stream.first_batch)
-            if stream and not ends:
+            if stream:
+                data = stream.compress(by_position.values(), ends)
+                first_batches += [] if base is None else [stream.first_batch]
                 stream.last_batch, stream.last_used = number, now
-                self._streams.keep(stream_id, stream, stream.window)
+                if not ends:
+                    self._streams.keep(stream_id, stream, stream.sources.size)
+            elif key:
+                data = self._compress_alone(by_position.values())
+            else:
+                continue
+
             data = PIECE_PREFIX + (encrypt(key.secret, key.name, number, data) if key else data)
             positions = list(by_position)
             for at in positions:
@@ -160,15 +156,12 @@ class Encoder:
                 self._open_runs.popitem(last=False)
         return key
 
-    def _new_stream(self, longest: int, number: int, now: float) -> _Stream | None:
-        """A stream whose window spans several such contents. None if there is no room for it."""
-        window = _window_for(4 * longest)
-        if any(now - each.last_used < _IDLE_SECONDS for each in self._streams.displaced_by(window)):
-            return None
-        return _Stream(_compressor(window).compressobj(), window, number)
+    def _has_room(self, longest: int, now: float) -> bool:
+        displaced = self._streams.displaced_by(longest if longest in LARGE_BYTES else 0)
+        return all(now - each.last_used >= _IDLE_SECONDS for each in displaced)
 
-    def _compress(self, stream: _Stream | None, contents: list[bytes], ends: bool) -> bytes:
-        if stream is None:
-            return self._one_shot.compress(b"".join(contents))
-        mode = zstandard.COMPRESSOBJ_FLUSH_FINISH if ends else zstandard.COMPRESSOBJ_FLUSH_BLOCK
-        return b"".join([*map(stream.compressor.compress, contents), stream.compressor.flush(mode)])
+    def _compress_alone(self, contents: Iterable[bytes]) -> bytes:
+        shorten = Sources().shorten
+        return self._one_shot.compress(
+            b"".join(part for each in contents for part in shorten(each))
+        )

@@ -12,10 +12,10 @@ T = TypeVar("T")
 PIECE_PREFIX = b"\xffsa2"
 """Starts each stored piece, so that a store need not try to compress it again."""
 
-MAX_WINDOW_BYTES = 128 * 2**20
+WINDOW_BYTES = 2 * 2**20
 _BUDGET_BYTES = 256 * 2**20
-_STREAM_BYTES = 2**20
-"""What a stream takes besides its window."""
+_STREAM_BYTES = WINDOW_BYTES + 2**19
+"""What a stream takes besides its sources."""
 
 StreamId = tuple[str, str | None]
 """A run's id, or a loose record's event id, and its case."""
@@ -37,9 +37,9 @@ class OpenStreams(Generic[T]):
         self._bytes -= size
         return stream
 
-    def displaced_by(self, window: int) -> list[T]:
-        """The streams that one more, with this window, would push out."""
-        excess, displaced = self._bytes + window + _STREAM_BYTES - _BUDGET_BYTES, []
+    def displaced_by(self, sources: int) -> list[T]:
+        """The streams that one more, with this many bytes of sources, would push out."""
+        excess, displaced = self._bytes + sources + _STREAM_BYTES - _BUDGET_BYTES, []
         for stream, size in self._streams.values():
             if excess <= 0:
                 break
@@ -47,9 +47,9 @@ class OpenStreams(Generic[T]):
             displaced.append(stream)
         return displaced
 
-    def keep(self, stream_id: StreamId, stream: T, window: int) -> None:
+    def keep(self, stream_id: StreamId, stream: T, sources: int) -> None:
         """Adds a stream that is not open, as the most recently used."""
-        for _ in self.displaced_by(window):
+        for _ in self.displaced_by(sources):
             self.take(next(iter(self._streams)))
-        self._streams[stream_id] = stream, window + _STREAM_BYTES
-        self._bytes += window + _STREAM_BYTES
+        self._streams[stream_id] = stream, sources + _STREAM_BYTES
+        self._bytes += sources + _STREAM_BYTES

@@ -121,9 +121,10 @@ class _Eraser:
             names = self._asked_among(erasure.keys)
             if erasure.done:
                 done |= names
+                begun -= names
             elif erasure.key_store == self._location or names & present:
                 begun |= names
-        due = present | (begun - done)
+        due = present | begun
         recorded = self._asked_among(key for each in survey.owners.values() for key in each.keys)
         self._report_unknown(due | done, result)
         if missing := self._owners(recorded - due - done):
@@ -229,7 +230,8 @@ class _Eraser:
 
         for _ in prefetch(delete, keys):
             pass
-        if left := set(keys).intersection(self._keys.names(os.path.commonprefix(keys))):
+        shared = os.path.commonprefix(keys)  # noqa: RUF071
+        if left := set(keys).intersection(self._keys.names(shared)):
             raise StoreError(f"the key store still has {min(left)} after deleting it")
 
 

@@ -1,0 +1,110 @@
+"""What long runs take in a store, and what encryption costs."""
+
+import base64
+import random
+import time
+from pathlib import Path
+
+from langchain_core.callbacks import BaseCallbackHandler
+
+import sanning_anchor as sdk
+from tests.benchmarks.harness import FASTEST, OURS, measure, table, times
+from tests.benchmarks.subject import IS_OURS, SEED, new_anchorer, replayed
+from tests.support.agents import QUESTION, agent_with, prose
+
+
+class _Pause(BaseCallbackHandler):
+    """Flushes where a real agent would wait for a model or a tool."""
+
+    def __init__(self, anchorer):
+        self.on_chat_model_start = self.on_tool_start = lambda *_, **__: anchorer.flush()
+
+
+def _size(*folders):
+    return sum(
+        path.stat().st_size for each in folders for path in Path(each).rglob("*") if path.is_file()
+    )
+
+
+def _key_store(store, encrypted):
+    return {"key_store": f"{store}-keys"} if encrypted else {}
+
+
+def conversation(store, rounds, result=4000, pdf=0, encrypted=False):
+    """The bytes of one flushed run, keys included."""
+    question = QUESTION
+    if pdf:
+        data = base64.b64encode(random.Random(0).randbytes(pdf)).decode()
+        block = {"type": "file", "base64": data, "mime_type": "application/pdf"}
+        question = {"messages": [("user", [block])]}
+    anchorer = new_anchorer(store, **_key_store(store, encrypted))
+    handler = sdk.AnchorCallbackHandler(anchorer)
+    config = {"callbacks": [handler, _Pause(anchorer)], "recursion_limit": 9999}
+    agent_with(lambda key: prose(result, key), rounds).invoke(question, config)
+    records = len(handler.close())
+    if IS_OURS:
+        anchorer.close()
+    return {"records": records, "bytes": _size(store, f"{store}-keys")}
+
+
+def recorded_and_verified(store, encrypted, **workload):
+    """Per record: bytes, and the microseconds of CPU of recording and of verifying."""
+    options = _key_store(store, encrypted)
+    figures = replayed(store=store, **workload, **options)
+    key, verify = sdk.LocalEd25519Signer.from_seed_hex(SEED).public_key().hex(), sdk.verify
+    started = time.process_time()
+    assert verify(store, key, jobs=1, **options).verdict == "verified"
+    records = figures["all_records"]
+    return {
+        "bytes": _size(store, f"{store}-keys") / records,
+        "recording": figures["cpu"],
+        "verifying": 1e6 * (time.process_time() - started) / records,
+    }
+
+
+def _bytes_rows():
+    def ours(function, **arguments):
+        return [measure(OURS, function, 1, encrypted=each, **arguments) for each in (False, True)]
+
+    long = {"workload": "long", "runs": 5, "flushed": True}
+    peer = measure(FASTEST, "subject.replayed", 1, **long)["bytes"]
+    mine = [each["bytes"] for each in ours("storage.recorded_and_verified", **long)]
+    yield "bytes a record, long", *mine, ""
+    yield f"times fewer than {FASTEST}", *(times(peer / each) for each in mine), "14x"
+    short, longer = (ours("storage.conversation", rounds=rounds) for rounds in (20, 200))
+    growth = (
+        (b["bytes"] / b["records"]) / (a["bytes"] / a["records"])
+        for a, b in zip(short, longer, strict=True)
+    )
+    yield "a record at 200 rounds, to one at 20", *(f"{each:.2f}x" for each in growth), "1.25x"
+    pdf = ours("storage.conversation", rounds=30, result=600, pdf=10**7)
+    yield "MB for a 10 MB PDF in 30 rounds", *(each["bytes"] / 1e6 for each in pdf), "25"
+
+
+def stored_bytes():
+    header = ("", "in clear", "encrypted", "goal")
+    table("Storage, flushed at each model and tool call", header, _bytes_rows())
+
+
+def _encryption_rows():
+    for workload, runs, flushed in (
+        ("short", 100, False),
+        ("long", 10, False),
+        ("short", 50, True),
+        ("long", 8, True),
+    ):
+        arguments = {"workload": workload, "runs": runs, "flushed": flushed}
+        clear, encrypted = (
+            measure(OURS, "storage.recorded_and_verified", encrypted=each, **arguments)
+            for each in (False, True)
+        )
+        cells = (
+            f"{clear[name]:,.0f} to {encrypted[name]:,.0f} ({encrypted[name] / clear[name] - 1:+.0%})"
+            for name in ("recording", "verifying", "bytes")
+        )
+        yield f"{workload}, flushed" if flushed else workload, *cells
+
+
+def encryption():
+    header = ("", "recording, µs of CPU", "verifying, µs of CPU", "bytes")
+    table("What encryption adds to a record (goal: 25% of CPU)", header, _encryption_rows())
