@@ -30,6 +30,12 @@ def _key_store(store, encrypted):
     return {"key_store": f"{store}-keys"} if encrypted else {}
 
 
+def _fresh_text(length, seed):
+    """`prose` runs out of paragraphs in a long run, which would flatter it. This never repeats."""
+    words = prose(length, seed).split()
+    return " ".join(random.Random(seed).sample(words, len(words)))
+
+
 def conversation(store, rounds, result=4000, pdf=0, encrypted=False):
     """The bytes of one flushed run, keys included."""
     question = QUESTION
@@ -40,7 +46,7 @@ def conversation(store, rounds, result=4000, pdf=0, encrypted=False):
     anchorer = new_anchorer(store, **_key_store(store, encrypted))
     handler = sdk.AnchorCallbackHandler(anchorer)
     config = {"callbacks": [handler, _Pause(anchorer)], "recursion_limit": 9999}
-    agent_with(lambda key: prose(result, key), rounds).invoke(question, config)
+    agent_with(lambda key: _fresh_text(result, key), rounds).invoke(question, config)
     records = len(handler.close())
     if IS_OURS:
         anchorer.close()
@@ -98,10 +104,8 @@ def _encryption_rows():
             measure(OURS, "storage.recorded_and_verified", encrypted=each, **arguments)
             for each in (False, True)
         )
-        cells = (
-            f"{clear[name]:,.0f} to {encrypted[name]:,.0f} ({encrypted[name] / clear[name] - 1:+.0%})"
-            for name in ("recording", "verifying", "bytes")
-        )
+        pairs = ((clear[name], encrypted[name]) for name in ("recording", "verifying", "bytes"))
+        cells = (f"{old:,.0f} to {new:,.0f} ({new / old - 1:+.0%})" for old, new in pairs)
         yield f"{workload}, flushed" if flushed else workload, *cells
 
 
