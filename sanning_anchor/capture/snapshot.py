@@ -57,7 +57,7 @@ class Snapshots:
                 else:
                     self._mask_transport(item)
 
-    def describe_error(self, error: BaseException, from_model: bool) -> dict[str, Any]:
+    def describe_error(self, error: BaseException, from_model: bool = True) -> dict[str, Any]:
         described: dict[str, Any] = {"type": type(error).__name__, "class": class_name(type(error))}
         with suppress(Exception):
             described["message"] = str(error)
@@ -69,3 +69,8 @@ class Snapshots:
                     if is_secret_name(name):
                         self._masking.note(value)
         return described
+
+    def mask_text(self, text: str) -> str:
+        """An error's text without the credentials that it quotes."""
+        self._masking.note_keys_in(text)
+        return str(self._masking.scrub(text))

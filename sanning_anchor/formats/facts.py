@@ -1,19 +1,15 @@
-"""Reads the promoted fields of a record. This is the only reader of `metadata.gen_ai`."""
+"""The promoted fields of a record. This is the only reader of `metadata.gen_ai`."""
 
-from typing import NamedTuple
+from typing import Any
+
+import msgspec
 
 from sanning_anchor.formats.record import Record
-
-
-class Usage(NamedTuple):
-    """The tokens of one model call. None is unknown, which is not 0."""
-
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    reasoning_tokens: int | None = None
-    cache_read_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
+from sanning_anchor.formats.replies.reply import Reply, reply_in, reply_in_failure, without_repeats
+from sanning_anchor.formats.replies.shapes import members
+from sanning_anchor.formats.replies.usage import UNKNOWN
+from sanning_anchor.formats.replies.usage import Usage as Usage
+from sanning_anchor.formats.steps import event_of
 
 _USAGE_PATHS = (
     ("input_tokens",),
@@ -22,11 +18,51 @@ _USAGE_PATHS = (
     ("cache_read", "input_tokens"),
     ("cache_creation", "input_tokens"),
 )
+_REPLY_MEMBERS = ("response", "usage")
+
+
+def reply_fields(reply: Reply) -> dict[str, Any]:
+    """The members of `gen_ai` that state a reply. What is unknown is absent."""
+    response = {
+        "model": reply.model,
+        "id": reply.id,
+        "finish_reasons": reply.finish_reasons,
+        "hosted_tools": reply.hosted_tools,
+        "cached": reply.cached,
+    }
+    usage: dict[str, Any] = {}
+    for path, count in zip(_USAGE_PATHS, reply.usage, strict=True):
+        if count is not None:
+            usage[path[0]] = count if len(path) == 1 else {path[1]: count}
+    fields = {"response": {key: value for key, value in response.items() if value}, "usage": usage}
+    return {key: value for key, value in fields.items() if value}
+
+
+def _served_model(record: Record) -> tuple[str | None, int]:
+    """The model that answered, and how many times the record repeats its name.
+
+    Format 1 signed the name as LangChain had merged it from a stream's chunks.
+    """
+    signed = record.text("gen_ai", "response", "model")
+    if not signed or signed == record.text("gen_ai", "request", "model"):
+        return signed, 1
+    model = without_repeats(signed)
+    return model, len(signed) // len(model)
 
 
 def usage_of(record: Record) -> Usage:
+    """The tokens that a model call used. All are unknown for any other record."""
+    signed = record.member("gen_ai", "usage")
+    if not isinstance(signed, dict):
+        return UNKNOWN
     counts = (record.member("gen_ai", "usage", *path) for path in _USAGE_PATHS)
-    return Usage(*(count if type(count) is int else None for count in counts))
+    usage = Usage(*(count if type(count) is int and count >= 0 else None for count in counts))
+    return UNKNOWN if _may_be_multiplied(usage, _served_model(record)[1]) else usage
+
+
+def _may_be_multiplied(usage: Usage, repeats: int) -> bool:
+    """Whether the chunk that a stream repeated may have had the usage too."""
+    return repeats > 1 and all(count % repeats == 0 for count in usage if count)
 
 
 def is_cache_hit(record: Record) -> bool:
@@ -36,7 +72,7 @@ def is_cache_hit(record: Record) -> bool:
 
 def models_of(record: Record) -> list[str]:
     """The model that was asked for, then the one that answered, as far as they are known."""
-    names = (record.text("gen_ai", side, "model") for side in ("request", "response"))
+    names = (record.text("gen_ai", "request", "model"), _served_model(record)[0])
     return [name for name in names if name]
 
 
@@ -53,3 +89,35 @@ def hosted_tools_of(record: Record) -> list[str]:
     """The tools that the provider ran during this model call."""
     names = record.member("gen_ai", "response", "hosted_tools")
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def content_may_add_facts(record: Record) -> bool:
+    """Whether `with_facts_from` needs to see this format-1 record's content."""
+    return event_of(record) in ("llm_end", "llm_error", "tool_end")
+
+
+def with_facts_from(record: Record, content: object) -> Record:
+    """A format-1 record as it would be written today, to be read and never to be hashed.
+
+    `content` is its checked content, parsed. That tells of a tool's result that is an error, a hit
+    in the cache, hosted tools, cached tokens, and counts that the record lacks.
+    """
+    event, stored = event_of(record), members(content)
+    metadata = dict(record.metadata)
+    if event == "tool_end":
+        outputs = members(stored.get("outputs"))
+        if outputs.get("type") == "tool" and outputs.get("status") == "error":
+            metadata["error"] = {"type": "ToolError"}
+    elif event in ("llm_end", "llm_error"):
+        if event == "llm_error":
+            reply = reply_in_failure(None, stored.get("response"))
+        elif "generations" in members(stored.get("outputs")):
+            reply = reply_in(stored["outputs"])
+        else:
+            return record
+        if _may_be_multiplied(reply.usage, _served_model(record)[1]):
+            reply = reply._replace(usage=UNKNOWN)
+        signed = members(metadata.get("gen_ai"))
+        kept = {key: value for key, value in signed.items() if key not in _REPLY_MEMBERS}
+        metadata["gen_ai"] = kept | reply_fields(reply)
+    return msgspec.structs.replace(record, metadata=metadata)

@@ -11,7 +11,10 @@ import orjson
 from sanning_anchor._version import __version__
 from sanning_anchor.capture.walk import readable
 from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER, canonical_plain, number
+from sanning_anchor.formats.facts import reply_fields
+from sanning_anchor.formats.replies.reply import Reply, Stream, reply_in, reply_in_failure
 from sanning_anchor.langchain.providers import provider_of
+from sanning_anchor.langchain.request_settings import request_settings
 
 Fields = dict[str, Any]
 
@@ -22,7 +25,6 @@ _SCOPE = {
 }
 _OTEL_WITHOUT_SPAN = orjson.Fragment(canonical_plain({"scope": _SCOPE}))
 _MAX_TEXT = 4096
-_MAX_TOKENS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens")
 _NOTHING: Mapping[str, Any] = {}
 
 
@@ -72,67 +74,32 @@ def class_of(serialized: Mapping[str, Any]) -> str | None:
 
 
 def model_request(given: Fields) -> Fields:
-    """`invocation_params` is the one place that follows `bind`."""
+    """The members of `gen_ai` that state a model call's request."""
     parameters, metadata = mapping(given.get("invocation_params")), mapping(given.get("metadata"))
-    model = parameters.get("model") or parameters.get("model_name") or parameters.get("model_id")
-    limits = [parameters[name] for name in _MAX_TOKENS if parameters.get(name) is not None]
+    serialized = mapping(given["serialized"])
+    settings = request_settings(serialized, parameters, metadata)
+    request = {
+        name: text(value) if name == "model" else _number(value) for name, value in settings.items()
+    }
     return known(
-        provider=known(name=provider_of(mapping(given["serialized"]), parameters)),
+        provider=known(name=provider_of(serialized, parameters)),
         prompt=known(name=text(metadata.get("gen_ai.prompt.name"))),
-        request=known(
-            model=text(model or metadata.get("ls_model_name")),
-            temperature=_number(parameters.get("temperature", metadata.get("ls_temperature"))),
-            max_tokens=_number(limits[0] if limits else metadata.get("ls_max_tokens")),
-            seed=_number(parameters.get("seed")),
-            top_p=_number(parameters.get("top_p")),
-        ),
+        request=known(**request),
     )
 
 
-def _finish_reason(said: Mapping[str, Any]) -> str | None:
-    cut_short = mapping(said.get("incomplete_details")).get("reason")
-    return text(
-        said.get("finish_reason") or said.get("stop_reason") or cut_short or said.get("status")
-    )
+def _stated(reply: Reply) -> tuple[Fields, Fields]:
+    openai = {"response": {"system_fingerprint": reply.fingerprint}} if reply.fingerprint else {}
+    return reply_fields(reply), openai
 
 
-def _response_id(*candidates: object) -> str | None:
-    for candidate in candidates:
-        if (found := text(candidate)) and not found.startswith(("run-", "lc_")):
-            return found
-    return None
+def model_response(result: object, stream: Stream | None = None) -> tuple[Fields, Fields]:
+    """The members of `gen_ai` and of `openai` that state a model's reply."""
+    return _stated(reply_in(result, stream))
 
 
-def _usage(message: object, output: Mapping[str, Any]) -> Fields:
-    usage = mapping(getattr(message, "usage_metadata", None))
-    usage = usage or mapping(output.get("token_usage") or output.get("usage"))
-    details = mapping(usage.get("output_token_details") or usage.get("completion_tokens_details"))
-    reasoning = details.get("reasoning", details.get("reasoning_tokens"))
-    return known(
-        input_tokens=_number(usage.get("input_tokens", usage.get("prompt_tokens"))),
-        output_tokens=_number(usage.get("output_tokens", usage.get("completion_tokens"))),
-        reasoning=known(output_tokens=_number(reasoning)),
-    )
-
-
-def model_response(result: object) -> tuple[Fields, Fields]:
-    """The `gen_ai` and `openai` members. Every choice repeats the usage, so one is read."""
-    choices = [choice for group in getattr(result, "generations", ()) for choice in group]
-    messages = [getattr(choice, "message", None) for choice in choices]
-    details = [
-        {**mapping(choice.generation_info), **mapping(getattr(message, "response_metadata", None))}
-        for choice, message in zip(choices, messages, strict=True)
-    ]
-    output = mapping(getattr(result, "llm_output", None))
-    first = messages[0] if messages else None
-    said = {**output, **details[0]} if details else output
-    gen_ai = known(
-        response=known(
-            # A completion client reports the model that was asked for as if it had answered.
-            model=None if first is None else text(said.get("model_name") or said.get("model")),
-            id=_response_id(said.get("id"), getattr(first, "id", None)),
-            finish_reasons=[reason for each in details if (reason := _finish_reason(each))],
-        ),
-        usage=_usage(first, output),
-    )
-    return gen_ai, known(response=known(system_fingerprint=text(said.get("system_fingerprint"))))
+def model_failure(
+    error: BaseException, result: object, stream: Stream | None = None
+) -> tuple[Fields, Fields]:
+    """As `model_response`, for what a model had answered when its call failed."""
+    return _stated(reply_in_failure(error, result, stream))

@@ -24,7 +24,7 @@ CLIENTS = {
     "responses": (
         lambda url: ChatOpenAI(model="asked", base_url=url, use_responses_api=True, **SETTINGS),
         {"model": "gpt-served", "id": "resp_1", "finish_reasons": ["completed"]},
-        REASONED,
+        {**REASONED, "cache_read": {"input_tokens": 0}},
     ),
     "azure": (
         lambda url: AzureChatOpenAI(

@@ -1,0 +1,29 @@
+"""Reads parts of a value that may have any shape."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Members = Mapping[str, Any]
+
+_MAX_NAME = 4096
+_NOTHING: Members = {}
+
+
+def members(value: object) -> Members:
+    """The members of a mapping, or the fields of an object. Empty for anything else."""
+    if type(value) is dict:
+        return value
+    if value is None:
+        return _NOTHING
+    return value if isinstance(value, Mapping) else getattr(value, "__dict__", _NOTHING)
+
+
+def items(value: object) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else ()
+
+
+def name(value: object) -> str | None:
+    """`value` if it is text that can stand as a name or an id in a record."""
+    if isinstance(value, str) and 0 < len(value) <= _MAX_NAME and value.isprintable():
+        return str.__str__(value)
+    return None

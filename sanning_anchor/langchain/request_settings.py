@@ -1,0 +1,81 @@
+"""Finds the settings of a model call, wherever its client shows them and whatever it calls them."""
+
+import ast
+import re
+from contextlib import suppress
+from functools import lru_cache
+
+from sanning_anchor.formats.replies.shapes import Members, items, members
+
+_NAMES = {
+    "model": ("modelId", "model_id", "model", "model_name", "ls_model_name"),
+    "temperature": ("temperature", "ls_temperature"),
+    "max_tokens": (
+        *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"),
+        *("maxTokens", "maxOutputTokens", "max_tokens_to_sample", "max_gen_len", "num_predict"),
+        "ls_max_tokens",
+    ),
+    "seed": ("seed", "random_seed"),
+    "top_p": ("top_p", "topP"),
+}
+"""Each setting's names. Of two in one place, the earlier counts."""
+_SETTING_OF = {name: setting for setting, names in _NAMES.items() for name in names}
+_RANK = {name: rank for rank, name in enumerate(_SETTING_OF)}
+_FROM_METADATA = ("ls_model_name", "ls_temperature", "ls_max_tokens")
+_OVERRIDES = ("extra_body", "generation_config", "inference_config", "inferenceConfig")
+"""Parameters whose members are sent in place of the parameters of the same name."""
+_OBJECT_REPR = re.compile(r"<[^<>'\"]*>")
+
+
+@lru_cache(maxsize=64)
+def _arguments_in(shown: str) -> Members:
+    """The plain arguments in a `repr` such as `ChatOllama(model='m', seed=7)`."""
+    with suppress(SyntaxError, ValueError, RecursionError):
+        call = ast.parse(_OBJECT_REPR.sub("None", shown), mode="eval").body
+        return {
+            each.arg: each.value.value
+            for each in (call.keywords if isinstance(call, ast.Call) else ())
+            if each.arg in _SETTING_OF and isinstance(each.value, ast.Constant)
+        }
+    return {}
+
+
+def _places(serialized: Members, parameters: Members, metadata: Members) -> list[object]:
+    """Where settings may be. An earlier place overrides a later one."""
+    labels = {name: metadata[name] for name in _FROM_METADATA if name in metadata}
+    if "langchain_ollama" in items(serialized.get("id")):
+        if parameters.get("options") is not None:
+            # These replace all of the client's own options.
+            model = parameters.get("model") or labels.get("ls_model_name")
+            return [parameters["options"], {"model": model}]
+        # Its clients show their arguments nowhere else.
+        return [parameters, _arguments_in(str(serialized.get("repr"))), labels]
+    arguments = members(serialized.get("kwargs"))
+    return [
+        *map(parameters.get, _OVERRIDES),
+        # Only the parameters follow `bind`.
+        parameters,
+        parameters.get("model_kwargs"),
+        arguments.get("model_kwargs"),
+        arguments,
+        labels,
+    ]
+
+
+def request_settings(serialized: Members, parameters: Members, metadata: Members) -> Members:
+    """`model`, `temperature`, `max_tokens`, `seed` and `top_p`, as far as they are given."""
+    settings: dict[str, object] = {}
+    for place in map(members, filter(None, reversed(_places(serialized, parameters, metadata)))):
+        names = sorted(_RANK.keys() & place.keys(), key=_RANK.__getitem__, reverse=True)
+        # None unsets what a later place says, but not another name in the same place.
+        for name in names:
+            if _SETTING_OF[name] != "model":
+                settings[_SETTING_OF[name]] = None
+        for name in names:
+            if place[name] is not None:
+                settings[_SETTING_OF[name]] = place[name]
+    limit = settings.get("max_tokens")
+    if isinstance(limit, int) and limit < 0:
+        # It stands for no limit.
+        del settings["max_tokens"]
+    return settings
