@@ -12,17 +12,10 @@ import sys
 import uuid
 from array import array
 from collections import UserList, UserString, deque
-from collections.abc import AsyncIterator, Iterator, Mapping, MappingView, Set
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MappingView, Set
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
-
-import pydantic
-from langchain_core.documents import Document
-from langchain_core.embeddings import Embeddings
-from langchain_core.messages import BaseMessage, ToolMessage
-from langchain_core.outputs import Generation, LLMResult
-from langchain_core.runnables import Runnable
 
 from sanning_anchor.capture.masking import LABELS, MASKED, Masking
 from sanning_anchor.capture.walk import TAG, Conversion, NeedsCare, Walk, class_name
@@ -64,23 +57,11 @@ def _bytes(walk: Walk, value: Any, depth: int) -> Any:
     return {TAG: "bytes", "base64": base64.b64encode(data).decode()}
 
 
-def _fields(value: pydantic.BaseModel) -> dict[str, Any]:
-    """By the object's own type, not its declared one, and without running any of its code."""
+def fields_of_model(value: Any) -> dict[str, Any]:
+    """The fields of a pydantic model, read without running any of its code."""
     extra = getattr(value, "__pydantic_extra__", None)
-    return {**value.__dict__, **extra} if extra else value.__dict__
-
-
-def _self_describing(walk: Walk, value: pydantic.BaseModel, depth: int) -> Any:
-    return walk.mapping(_fields(value) if value.__pydantic_extra__ else value.__dict__, depth)
-
-
-def _tool_message(walk: Walk, value: ToolMessage, depth: int) -> Any:
-    artifact = value.artifact
-    if artifact is not None:
-        for item in artifact if isinstance(artifact, list | tuple) else (artifact,):
-            if isinstance(item, BINARY):
-                remember_file(walk.files, bytes(item))
-    return _self_describing(walk, value, depth)
+    fields: dict[str, Any] = value.__dict__
+    return {**fields, **extra} if extra else fields
 
 
 def _object(walk: Walk, value: object, fields: dict[str, Any], depth: int) -> dict[str, Any]:
@@ -92,10 +73,10 @@ def _object(walk: Walk, value: object, fields: dict[str, Any], depth: int) -> di
 
 
 def _model(walk: Walk, value: Any, depth: int) -> Any:
-    return _object(walk, value, _fields(value), depth)
+    return _object(walk, value, fields_of_model(value), depth)
 
 
-def _named_fields(names: list[str]) -> Conversion:
+def named_fields(names: list[str]) -> Conversion:
     def convert(walk: Walk, value: Any, depth: int) -> Any:
         fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
         return _object(walk, value, fields, depth)
@@ -105,14 +86,14 @@ def _named_fields(names: list[str]) -> Conversion:
 
 def _attributes(walk: Walk, value: Any, depth: int) -> Any:
     """It may be a client rather than data, so what is private or looks secret stays out."""
-    names = [*getattr(value, "__dict__", ()), *_slots(type(value))]
+    names = [*getattr(value, "__dict__", ()), *slots_of(type(value))]
     fields = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
     tagged = _object(walk, value, fields, depth + _OBJECT_DEPTH)
     tagged["fields"] = Masking(set()).of(tagged["fields"], LABELS)
     return tagged
 
 
-def _slots(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
     declared = [vars(base).get("__slots__", ()) for base in kind.__mro__]
     return [name for names in declared for name in ((names,) if isinstance(names, str) else names)]
 
@@ -159,18 +140,18 @@ def _class(walk: Walk, value: type, depth: int) -> Any:
     return {TAG: "class", "name": class_name(value)}
 
 
-def _type_only(walk: Walk, value: object, depth: int) -> Any:
+def type_only(walk: Walk, value: object, depth: int) -> Any:
     return {TAG: "opaque", "class": class_name(type(value))}
 
 
 def _callable(walk: Walk, value: object, depth: int) -> Any:
     """Not its `repr`, which for a bound method or a partial shows whatever it holds."""
     name = getattr(value, "__qualname__", None)
-    return {**_type_only(walk, value, depth), "name": walk.value(name, depth + 1)}
+    return {**type_only(walk, value, depth), "name": walk.value(name, depth + 1)}
 
 
 def _repr(walk: Walk, value: object, depth: int) -> Any:
-    return {**_type_only(walk, value, depth), "repr": walk.value(repr(value), depth + 1)}
+    return {**type_only(walk, value, depth), "repr": walk.value(repr(value), depth + 1)}
 
 
 def _as(exact: Any) -> Conversion:
@@ -179,10 +160,8 @@ def _as(exact: Any) -> Conversion:
 
 _BY_BASE: tuple[tuple[Any, Conversion], ...] = (
     (type, _class),
-    ((pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret), lambda *_: dict(MASKED)),
-    # A model's fields hold its credentials; an iterator or file must not be consumed.
-    ((Runnable, Embeddings, Iterator, AsyncIterator, io.IOBase), _type_only),
-    (pydantic.BaseModel, _model),
+    # An iterator or a file must not be consumed.
+    ((Iterator, AsyncIterator, io.IOBase), type_only),
     (enum.Enum, _enum),
     (BINARY, _bytes),
     (str, _as(str.__str__)),
@@ -211,11 +190,9 @@ def _declared_fields(kind: Any) -> list[str] | None:
         return [field.name for field in dataclasses.fields(kind)]
     if hasattr(kind, "__attrs_attrs__"):
         return [field.name for field in kind.__attrs_attrs__]
-    if kind.__module__.startswith("langgraph.") and _slots(kind):
-        return _slots(kind)
     if issubclass(kind, tuple):
         return getattr(kind, "_fields", None)
-    if hasattr(kind, "__fields_set__") and not issubclass(kind, pydantic.BaseModel):
+    if hasattr(kind, "__fields_set__"):
         return list(kind.__fields__)
     return getattr(kind, "__struct_fields__", None)
 
@@ -225,14 +202,20 @@ def _defines(kind: type, method: str) -> bool:
 
 
 def _choose(kind: type) -> Conversion:
+    """Knows other packages' types without importing them: a value of one has loaded it."""
     numpy = sys.modules.get("numpy")
     if numpy and issubclass(kind, (numpy.ndarray, numpy.generic)) and kind is not numpy.float64:
         return _numpy
     pandas = sys.modules.get("pandas")
     if pandas and issubclass(kind, (pandas.DataFrame, pandas.Series)):
         return _pandas
-    if not issubclass(kind, (type, Runnable, enum.Enum)) and (names := _declared_fields(kind)):
-        return _named_fields(names)
+    # Pydantic's `SecretStr` and its like.
+    if hasattr(kind, "get_secret_value"):
+        return lambda *_: dict(MASKED)
+    if hasattr(kind, "__pydantic_fields_set__"):
+        return _model
+    if not issubclass(kind, (type, enum.Enum)) and (names := _declared_fields(kind)):
+        return named_fields(names)
     for base, conversion in _BY_BASE:
         if issubclass(kind, base):
             return conversion
@@ -241,12 +224,8 @@ def _choose(kind: type) -> Conversion:
     return _repr if _defines(kind, "__repr__") else _attributes
 
 
-def _guarded(kind: type) -> Conversion:
-    """Whatever a stranger's class does when it is looked at, its step is recorded."""
-    try:
-        conversion = _choose(kind)
-    except Exception:
-        return _type_only
+def _guarded(conversion: Conversion) -> Conversion:
+    """Whatever a user's class does when it is looked at, its step is recorded."""
 
     def convert(walk: Walk, value: Any, depth: int) -> Any:
         try:
@@ -254,23 +233,45 @@ def _guarded(kind: type) -> Conversion:
         except (NeedsCare, UsageError):
             raise
         except Exception:
-            return _type_only(walk, value, depth)
+            return type_only(walk, value, depth)
 
     return convert
 
 
+_PLAIN: dict[type, Conversion] = {
+    dict: _dict,
+    list: _list,
+    tuple: _list,
+    float: _float,
+    bytes: _bytes,
+}
+
+
 class _Conversions(dict[type, Conversion]):
+    """The conversion of each type, chosen when the type is first met."""
+
+    def __init__(self) -> None:
+        super().__init__(_PLAIN)
+        self._frameworks: list[Callable[[type], Conversion | None]] = []
+
+    def register(self, choose: Callable[[type], Conversion | None]) -> None:
+        """Lets a framework choose first. `choose` returns None for a type that is not its own."""
+        self._frameworks.append(choose)
+        for kind in self.keys() - _PLAIN.keys():
+            self.pop(kind, None)
+
     def __missing__(self, kind: type) -> Conversion:
-        conversion: Conversion
-        if issubclass(kind, ToolMessage):
-            conversion = _tool_message
-        elif issubclass(kind, (BaseMessage, Generation, LLMResult, Document)):
-            conversion = _self_describing
-        else:
-            conversion = _guarded(kind)
+        try:
+            own = (choose(kind) for choose in self._frameworks)
+            conversion = next(filter(None, own), None) or _guarded(_choose(kind))
+        except RecursionError:
+            # Not remembered: it says nothing of the type.
+            raise
+        except Exception:
+            conversion = type_only
         if len(self) < _REMEMBERED_TYPES:
             self[kind] = conversion
         return conversion
 
 
-CONVERSIONS = _Conversions({dict: _dict, list: _list, tuple: _list, float: _float, bytes: _bytes})
+CONVERSIONS = _Conversions()

@@ -1,7 +1,7 @@
 """How the records of a run say where they stand in it."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -28,7 +28,9 @@ ARTIFACT = PREFIX + "artifact"
 ARTIFACT_UNREADABLE = PREFIX + "artifact_unreadable"
 RUN_CLOSED = PREFIX + "run_closed"
 
+Item = TypeVar("Item")
 RunStatus = Literal["completed", "failed", "unknown"]
+DecisionKind = Literal["approved", "edited", "rejected", "responded"]
 
 
 class Linkage(msgspec.Struct, gc=False):
@@ -59,6 +61,15 @@ class Closing(msgspec.Struct):
     outcome: RunOutcome = msgspec.field(default_factory=RunOutcome)
 
 
+class Decision(msgspec.Struct, frozen=True):
+    """One of `metadata.decisions`: what the record's actor decided about a call of a tool."""
+
+    decision: str
+    """A `DecisionKind`. `responded` means that a person answered in the tool's place."""
+    tool: str | None = None
+    call_id: str | None = None
+
+
 def event_of(record: Record) -> str | None:
     """One of `EVENTS`, whatever recorded it. None for any other type of record."""
     return _EVENT_OF.get(record.event_type)
@@ -79,3 +90,27 @@ def closing_of(record: Record) -> Closing | None:
     if event_of(record) != "run_closed":
         return None
     return shaped(record.metadata.get("closing"), Closing, "the closing record")
+
+
+def pauses_of(record: Record) -> list[str]:
+    """The framework's ids of the pauses that this record's run stopped at."""
+    return _listed(record, "pauses", list[str])
+
+
+def resumes_of(record: Record) -> list[str]:
+    """The ids of the pauses that this record's run goes on from: another run's `pauses_of`."""
+    return _listed(record, "resumes", list[str])
+
+
+def decisions_of(record: Record) -> list[Decision]:
+    return _listed(record, "decisions", list[Decision])
+
+
+def _listed(record: Record, name: str, shape: type[list[Item]]) -> list[Item]:
+    """Empty for a loose record, whose metadata is the user's own, and for any other shape."""
+    if name not in record.metadata or not is_step(record.event_type, record.metadata):
+        return []
+    try:
+        return msgspec.convert(record.metadata[name], shape)
+    except msgspec.ValidationError:
+        return []

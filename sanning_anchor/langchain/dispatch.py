@@ -1,8 +1,7 @@
 """Lets a callback be a plain function to LangChain's sync caller and a coroutine to the other.
 
-Neither kind of handler does for both. A plain one costs `ainvoke` a trip to a thread for every
-step and token, and holds that thread while fail-closed waits. An async one has its errors
-swallowed under `invoke`. An inline one blocks the loop, and makes other handlers miss events.
+Neither kind alone will do. A plain function would hold the loop or a thread while fail-closed
+waits. A coroutine would have its errors swallowed under `invoke`.
 """
 
 import asyncio
@@ -10,14 +9,14 @@ from collections.abc import Callable, Coroutine, Generator
 from types import CodeType, MethodType
 from typing import Any, Protocol
 
-Call = tuple[str, dict[str, Any]] | None
-"""An event and what came with it, or None for a callback that is not recorded."""
+Call = tuple[str, dict[str, Any]]
+"""An event and what came with it."""
 
 
 class Handles(Protocol):
     def _handle(self, call: Call) -> None: ...
 
-    async def _ahandle(self, call: Call) -> None: ...
+    def _ahandle(self, call: Call) -> Coroutine[Any, Any, None]: ...
 
 
 async def _coroutine_function() -> None: ...

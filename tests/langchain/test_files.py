@@ -168,7 +168,7 @@ def test_store_keeps_the_bytes(result, files_of, anchorer, store):
 def reason(files):
     (file,) = files
     assert file.type == "artifact_unreadable"
-    assert file.value == file.metadata["artifact"]
+    assert file.value == {**file.metadata["artifact"], "salt": file.value["salt"]}
     assert {"name", "message"} <= file.value.keys()
     return file.value["reason"]
 

@@ -199,7 +199,7 @@ def test_odd_fields_never_cost_a_record(anchorer, store, no_warnings):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"case_id": "claim 4471"}, "case_id"),
+        ({"case_id": "two\nlines"}, "case_id"),
         ({"agent_version": 7}, "agent_version"),
         ({"artifacts": {"rot": "."}}, "rot"),
         ({"artifacts": {"max_bytes": "1MB"}}, "max_bytes"),

@@ -145,7 +145,7 @@ def reply_in(result: object, stream: Stream | None = None) -> Reply:
     )
 
 
-def _reply_in_body(body: Members) -> Reply:
+def reply_in_body(body: Members) -> Reply:
     choices = [members(each) for each in items(body.get("choices"))] or [body]
     blocks = body.get("output") or body.get("content")
     return Reply(
@@ -166,7 +166,7 @@ def reply_in_failure(error: object, result: object, stream: Stream | None = None
     bodies = [members(error).get("completion"), *(each.get("body") for each in metadata)]
     for body in map(members, bodies):
         if provider_usage(body) != UNKNOWN:
-            return _reply_in_body(body)
+            return reply_in_body(body)
     partial = [each for each in choices if each.get("type") != "ChatGeneration"]
     reply = reply_in({"generations": [partial or [{"message": {"content": ""}}]]}, stream)
     # A stream that was cut has counted only part of its output.

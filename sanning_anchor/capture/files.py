@@ -4,16 +4,16 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from sanning_anchor.capture.conversions import remember_file
+from sanning_anchor.capture.declared_files import DeclaredFile
+from sanning_anchor.capture.fields import Fields, known, text
 from sanning_anchor.capture.snapshot import Snapshots
 from sanning_anchor.errors import ConfigurationError
 from sanning_anchor.formats.record import MAX_CONTENT_BYTES
-from sanning_anchor.formats.steps import ARTIFACT, ARTIFACT_UNREADABLE
-from sanning_anchor.langchain.declared_files import DeclaredFile
-from sanning_anchor.langchain.promoted import Fields, known, text
 from sanning_anchor.recorder.outcome import Content
 
 DEFAULT_MAX_BYTES = 25 * 2**20
@@ -25,7 +25,7 @@ _OPEN_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | getattr(os, "O_DIRECTORY", 0
 
 
 class FileRecord(NamedTuple):
-    event_type: str
+    event: str
     content: Content
     artifact: Fields
 
@@ -45,7 +45,7 @@ class FileReader:
             raise ConfigurationError(
                 f"artifacts takes root, max_bytes and store, not {options!r:.200}"
             )
-        self._root = _checked_root(options["root"]) if "root" in options else os.getcwd()
+        self._given_root = _checked_root(options.get("root", os.curdir))
         self._max_bytes = options.get("max_bytes", DEFAULT_MAX_BYTES)
         self._store = options.get("store", False)
         if type(self._max_bytes) is not int or self._max_bytes < 0:
@@ -58,6 +58,11 @@ class FileReader:
             raise ConfigurationError(
                 f"with store, max_bytes is {MAX_CONTENT_BYTES >> 20} MiB at most"
             )
+
+    @cached_property
+    def _root(self) -> str | None:
+        """Resolved at the first file, since a handler may be made on an event loop."""
+        return self._given_root and os.path.realpath(os.path.expanduser(self._given_root))
 
     def records(self, files: Iterable[DeclaredFile], snapshots: Snapshots) -> Iterator[FileRecord]:
         seen: dict[str, set[str | None]] = {}
@@ -82,11 +87,13 @@ class FileReader:
             except _Unreadable as why:
                 cause = {"reason": why.reason, "message": why.message}
                 exact = snapshots.take({**known(name=name, path=path), **cause})
-                yield FileRecord(ARTIFACT_UNREADABLE, Content.of(exact), {**described, **cause})
+                yield FileRecord("artifact_unreadable", Content.of(exact), {**described, **cause})
             else:
                 described |= known(content_type=text(file.content_type))
                 described |= {"byte_length": content.length, "sha256": content.hash}
-                yield FileRecord(ARTIFACT, content, described)
+                if self._store:
+                    described["stored"] = True
+                yield FileRecord("artifact", content, described)
 
     def _locate(self, path: str) -> str:
         """A relative path starts at the working directory, as the tool's did, or at the root."""
@@ -145,7 +152,11 @@ def _checked_root(root: object) -> str | None:
         return None
     if not isinstance(root, str | os.PathLike) or not os.fspath(root):
         raise ConfigurationError(f"root must be a folder's path or None, not {root!r}")
-    return os.path.realpath(os.path.expanduser(root))
+    path = os.fsdecode(root)
+    if path.startswith("~") or os.path.isabs(path):
+        return path
+    # This reads no disk, but LangGraph's dev server refuses `os.getcwd` on its loop.
+    return os.path.join(os.fsdecode(os.getcwdb()), path)
 
 
 def _open_beneath(root: str, resolved: str) -> int:

@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from langchain_core.messages import ToolMessage
-
 from sanning_anchor.capture.conversions import BINARY
 
 _MAX_PATH = 4096
@@ -28,51 +26,31 @@ class DeclaredFile(NamedTuple):
     """True of a bare string, which is a path only if a regular file is there."""
 
 
-def files_in(result: object, tool_call_id: str | None) -> Iterator[DeclaredFile]:
-    if isinstance(result, ToolMessage):
-        yield from _in_message(result.artifact, result.content)
-    elif isinstance(result, list | tuple):
+def files_returned(result: object) -> Iterator[DeclaredFile]:
+    """The files that a tool's result is or names."""
+    if isinstance(result, list | tuple):
         for item in result:
-            if isinstance(item, ToolMessage) or _is_command(item):
-                yield from files_in(item, tool_call_id)
-            elif not isinstance(item, str):
+            if not isinstance(item, str):
                 yield from _object(item, needs_name=True)
-    elif _is_command(result):
-        yield from _in_update(getattr(result, "update", None), tool_call_id, depth=4)
     else:
         yield from _whole(result)
 
 
-def _is_command(value: object) -> bool:
-    return any(kind.__name__ == "Command" for kind in type(value).__mro__)
-
-
-def _in_update(value: object, tool_call_id: str | None, depth: int) -> Iterator[DeclaredFile]:
-    """An update may carry the whole conversation; only this call's messages count."""
-    if isinstance(value, ToolMessage):
-        value = {"role": "tool", **vars(value)}
-    if isinstance(value, Mapping) and "tool" in (value.get("role"), value.get("type")):
-        if tool_call_id in (None, value.get("tool_call_id")):
-            yield from _in_message(value.get("artifact"), value.get("content"))
-    elif depth:
-        members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        for item in value if isinstance(value, list | tuple) else members.values():
-            yield from _in_update(item, tool_call_id, depth - 1)
-
-
-def _in_message(artifact: object, content: object) -> Iterator[DeclaredFile]:
-    if artifact is not None:
-        for item in artifact if isinstance(artifact, list | tuple) else (artifact,):
+def files_attached(attached: object) -> Iterator[DeclaredFile]:
+    """The files among one value or a list of them, given beside a result and meant as files."""
+    if attached is not None:
+        for item in attached if isinstance(attached, list | tuple) else (attached,):
             yield from _one(item, needs_name=False)
-    if isinstance(content, str):
-        yield from _whole(content)
-    elif isinstance(content, list):
-        for block in content:
-            # MCP tools wrap their whole result in one block of text.
-            if len(content) == 1 and isinstance(block, dict) and block.get("type") == "text":
-                yield from _whole(block.get("text"))
-            else:
-                yield from _object(block, needs_name=True)
+
+
+def files_in_blocks(blocks: list[Any]) -> Iterator[DeclaredFile]:
+    """The files in a message's blocks of content."""
+    for block in blocks:
+        # MCP tools wrap their whole result in one block of text.
+        if len(blocks) == 1 and isinstance(block, dict) and block.get("type") == "text":
+            yield from _whole(block.get("text"))
+        else:
+            yield from _object(block, needs_name=True)
 
 
 def _whole(result: object) -> Iterator[DeclaredFile]:

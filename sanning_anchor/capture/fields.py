@@ -1,0 +1,75 @@
+"""Builds the promoted fields of a record: those in its metadata. What is unknown is left out."""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+from uuid import UUID
+
+import orjson
+
+from sanning_anchor._version import __version__
+from sanning_anchor.capture.walk import readable
+from sanning_anchor.formats import canonical
+from sanning_anchor.formats.steps import ANY_CODE, LANGCHAIN
+
+Fields = dict[str, Any]
+
+_MAX_TEXT = 4096
+_NOTHING: Mapping[str, Any] = {}
+_SCOPES = {
+    prefix: {
+        "name": name,
+        "schema_url": "https://opentelemetry.io/schemas/1.41.0",
+        "version": __version__,
+    }
+    for prefix, name in ((LANGCHAIN, "sanning_anchor.langchain"), (ANY_CODE, "sanning_anchor"))
+}
+_WITHOUT_SPAN = {
+    prefix: orjson.Fragment(canonical.canonical_plain({"scope": scope}))
+    for prefix, scope in _SCOPES.items()
+}
+
+
+def text(value: object) -> str | None:
+    """`value` if it is text that is short enough to promote. Longer text is in the content."""
+    if isinstance(value, str) and 0 < len(value) <= _MAX_TEXT:
+        return readable(str.__str__(value))
+    return None
+
+
+def number(value: object) -> object:
+    """`value` as canonical JSON can hold it, if it is a finite number."""
+    if isinstance(value, float):
+        return canonical.number(float(value)) if math.isfinite(value) else None
+    if isinstance(value, bool) or not isinstance(value, int):
+        return None
+    # Canonical JSON would round it, so it goes as its digits.
+    return int(value) if abs(value) <= canonical.MAX_SAFE_INTEGER else f"{value:d}"
+
+
+def known(**fields: Any) -> Fields:
+    """The fields that are neither None nor empty."""
+    return {name: value for name, value in fields.items() if value or value == 0}
+
+
+def mapping(value: object) -> Mapping[str, Any]:
+    """`value` if it is a mapping, else an empty one."""
+    return value if type(value) is dict or isinstance(value, Mapping) else _NOTHING
+
+
+def thread_id(metadata: Mapping[str, Any]) -> str | None:
+    value = metadata.get("thread_id")
+    return None if value is None else text(str(value) if isinstance(value, int | UUID) else value)
+
+
+def otel(prefix: str) -> object:
+    """The `otel` member of a record with this prefix: its scope, and the current span if any."""
+    trace = sys.modules.get("opentelemetry.trace")
+    # It may be in the middle of its import, on another thread.
+    if current_span := getattr(trace, "get_current_span", None):
+        span = current_span().get_span_context()
+        if span.is_valid:
+            ids = {"trace_id": f"{span.trace_id:032x}", "span_id": f"{span.span_id:016x}"}
+            return {"scope": _SCOPES[prefix], **ids}
+    return _WITHOUT_SPAN[prefix]

@@ -1,0 +1,188 @@
+"""The handler: records runs on an anchorer, and answers for their records."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Self
+from uuid import UUID
+
+from sanning_anchor._support.per_process import PerProcess
+from sanning_anchor.capture.collector import is_collecting
+from sanning_anchor.capture.fields import known, text
+from sanning_anchor.capture.files import FileReader
+from sanning_anchor.capture.options import Options, RunContext
+from sanning_anchor.capture.runs import Ending, Runs, is_stored
+from sanning_anchor.errors import ConfigurationError, IncompleteTrailError
+from sanning_anchor.recorder.anchorer import Anchorer
+from sanning_anchor.recorder.outcome import Outcome
+from sanning_anchor.recorder.warning import logger
+
+_TURNS_TO_END = 50
+
+
+class Handler:
+    """Records runs, and answers only for its own records. Use it in `with`, or call `close()`.
+
+    Args:
+        anchorer: Signs and stores the records. One serves all the handlers of a process.
+        artifacts: Which files may be read, by `root` and `max_bytes`, and whether to `store` them.
+        record_names: False leaves the names of steps and tools out of the records' metadata.
+        agent_version: Put on every record.
+        case_id: Put on every record, to find runs by.
+        actor: Whom the runs act for. Put on every record.
+        follows: What `current_reference()` gave in the step that these runs go on from.
+        shared: For one handler that serves many runs. It forgets records once they are stored,
+            and under fail-closed a loss stops only its own run.
+
+    Raises:
+        ConfigurationError: An option cannot work.
+    """
+
+    def __init__(
+        self,
+        anchorer: Anchorer,
+        *,
+        artifacts: Mapping[str, Any] | None = None,
+        record_names: bool = True,
+        agent_version: str | None = None,
+        case_id: str | int | UUID | None = None,
+        actor: str | int | UUID | None = None,
+        follows: str | None = None,
+        shared: bool = False,
+    ) -> None:
+        if not isinstance(anchorer, Anchorer):
+            raise ConfigurationError(f"a handler needs an Anchorer, not {type(anchorer).__name__}")
+        version = text(agent_version)
+        if agent_version is not None and version is None:
+            raise ConfigurationError(f"agent_version must be text, not {agent_version!r:.60}")
+        for name, value in (("record_names", record_names), ("shared", shared)):
+            if value not in (True, False):
+                raise ConfigurationError(f"{name} must be True or False, not {value!r:.60}")
+        options = Options(
+            RunContext.checked(case_id=case_id, actor=actor, follows=follows),
+            FileReader(artifacts),
+            known(agent=known(version=version)),
+            record_names,
+            shared,
+            anchorer.fail_closed,
+        )
+        self._anchorer = anchorer
+        self._runs = PerProcess(lambda: Runs(anchorer._pipeline(), options))
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Where a framework's handler sets up its own state."""
+
+    @property
+    def results(self) -> list[Outcome]:
+        """An outcome for each record, in order. With `shared`, only for those not yet stored."""
+        runs = self._runs.get()
+        if runs.options.shared:
+            runs.forget_stored()
+        return list(runs.results)
+
+    @property
+    def gaps(self) -> list[Outcome]:
+        """The outcomes that are not in the trail."""
+        return [outcome for outcome in self.results if outcome.is_gap]
+
+    @property
+    def chain_gaps(self) -> list[Outcome]:
+        """Those of the anchorer's gaps that are this handler's."""
+        own = {outcome.event_id for outcome in self.gaps}
+        return [gap for gap in self._anchorer.gaps if gap.event_id in own] if own else []
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every record so far is in the trail. False while any is pending."""
+        return all(map(is_stored, self.results))
+
+    def close(self, raise_on_gaps: bool = True) -> list[Outcome]:
+        """Closes open runs, waits for this handler's records, and returns `results`.
+
+        Raises `IncompleteTrailError` if any is a gap. Without `raise_on_gaps` that is logged.
+        """
+        return self._close(raise_on_gaps, None)
+
+    async def aclose(self, raise_on_gaps: bool = True) -> list[Outcome]:
+        """`close()` that holds neither the event loop nor a thread."""
+        return await self._aclose(raise_on_gaps, None)
+
+    def _close(self, raise_on_gaps: bool, left_by: type[BaseException] | None) -> list[Outcome]:
+        runs = self._runs.get()
+        if is_collecting():
+            # The block was in a generator that has been abandoned.
+            runs.put_off.add(partial(self._close, False, left_by))
+            return list(runs.results)
+        runs.close_all(_unfinished(left_by))
+        runs.pipeline.settle(self.results)
+        return self._report(raise_on_gaps)
+
+    async def _aclose(
+        self, raise_on_gaps: bool, left_by: type[BaseException] | None
+    ) -> list[Outcome]:
+        runs = self._runs.get()
+        try:
+            await _let_runs_end(runs)
+        finally:
+            runs.close_all(_unfinished(left_by))
+        await runs.pipeline.asettle(self.results)
+        return self._report(raise_on_gaps)
+
+    def _report(self, raise_on_gaps: bool) -> list[Outcome]:
+        results = self.results
+        if gaps := [outcome for outcome in results if outcome.is_gap]:
+            runs = self._runs.get()
+            if runs.guard:
+                runs.guard.note(gaps)
+            count = len(gaps) if runs.options.shared else f"{len(gaps)} of {len(results)}"
+            message = f"{count} records are not in the trail: {gaps[0].error}"
+            if raise_on_gaps:
+                raise IncompleteTrailError(message, gaps)
+            logger.warning("%s", message)
+        return results
+
+    def _attached(self) -> AbstractContextManager[None]:
+        """A block in which a framework reports to this handler without being given it."""
+        return nullcontext()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._close(kind is None, kind)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        await self._aclose(kind is None, kind)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copied model or config reports to the same handler."""
+        return self
+
+
+def _unfinished(left_by: type[BaseException] | None) -> Ending:
+    """The ending of a run whose root has reported none when the handler's block is left."""
+    if left_by is not None and issubclass(left_by, asyncio.CancelledError):
+        return "failed", "CancelledError"
+    return "unknown", None
+
+
+async def _let_runs_end(runs: Runs) -> None:
+    """Gives the loop a few turns: a cancelled run or a dropped stream ends in tasks of its own.
+
+    A cancel scope cancels every wait anew, so a cancellation is held back until the last turn.
+    """
+    cancelled = None
+    for _ in range(_TURNS_TO_END):
+        if not runs.open:
+            break
+        try:
+            await asyncio.sleep(0)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled

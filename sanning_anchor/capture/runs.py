@@ -1,0 +1,243 @@
+"""The state of a handler's runs and steps: which are open, and when and how a run closes."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sanning_anchor._support.redaction import describe
+from sanning_anchor.capture.collector import PutOff
+from sanning_anchor.capture.fail_closed import Guard
+from sanning_anchor.capture.fields import Fields, otel, text, thread_id
+from sanning_anchor.capture.flow import Flow
+from sanning_anchor.capture.options import Options, RunContext
+from sanning_anchor.capture.snapshot import Snapshots
+from sanning_anchor.formats.steps import RunStatus
+from sanning_anchor.recorder.outcome import Content, Outcome
+from sanning_anchor.recorder.pipeline import Pipeline
+
+Ending = tuple[RunStatus, str | None]
+"""The status and the reason in a closing record."""
+
+_PAUSED: Ending = ("unknown", "interrupted")
+_FEW_RESULTS = 256
+
+
+class Step:
+    """One step of a run, and what each of its records repeats."""
+
+    __slots__ = ("gen_ai", "is_open", "linkage", "parent", "prefix", "run", "start")
+
+    def __init__(
+        self,
+        runs: "Runs",
+        prefix: str,
+        step_id: str,
+        parent: "Step | None",
+        metadata: Mapping[str, Any],
+        parent_id: str | None = None,
+    ) -> None:
+        """Joins the parent's run, or opens a new one if there is none or it is over.
+
+        `metadata` is the user's. `parent_id` names a parent that this handler never met.
+        Raises `IncompleteTrailError` if fail-closed has stopped the run.
+        """
+        context = runs.options.context
+        if guard := parent.run.guard if parent else runs.guard:
+            guard.raise_if_stopped()
+        if parent is not None:
+            parent_id = parent.linkage["run_id"]
+            if parent.run.is_over:
+                context, parent = parent.run.context, None
+        self.prefix = prefix
+        self.parent = parent
+        self.linkage: Fields = {"run_id": step_id, "parent_run_id": parent_id}
+        if thread := thread_id(metadata):
+            self.linkage["thread_id"] = thread
+        self.gen_ai = runs.options.gen_ai
+        self.is_open = False
+        self.start: Outcome | None = None
+        self.run: Run = (
+            parent.run if parent else Run(runs, prefix, self.linkage, context.filled_from(metadata))
+        )
+
+    def name(self, name: object) -> str | None:
+        """Promotes the step's name and returns it, unless the handler leaves names out."""
+        promoted = text(name) if self.run.runs.options.record_names else None
+        if promoted:
+            self.linkage["name"] = promoted
+        return promoted
+
+    def is_within(self, other: "Step") -> bool:
+        """Whether this is `other`, or lies at any depth inside it."""
+        step: Step | None = self
+        while step is not None and step is not other:
+            step = step.parent
+        return step is not None
+
+    def metadata(self) -> Fields:
+        return _metadata(self.prefix, self.linkage, self.gen_ai)
+
+    def reference(self) -> str | None:
+        return self.run.chain.reference(self.start) if self.start else None
+
+
+def _metadata(prefix: str, linkage: Fields, gen_ai: Fields) -> Fields:
+    metadata = {"run": linkage.copy(), "otel": otel(prefix)}
+    if gen_ai:
+        metadata["gen_ai"] = gen_ai
+    return metadata
+
+
+class Run:
+    """A root step and all the steps inside it. Callers of its methods hold `lock`."""
+
+    __slots__ = (
+        "_follows",
+        "_open_steps",
+        "_prefix",
+        "_root",
+        "chain",
+        "context",
+        "ending",
+        "guard",
+        "is_over",
+        "lock",
+        "may_hide_a_pause",
+        "notes",
+        "paused_steps",
+        "runs",
+        "snapshots",
+        "when_over",
+    )
+
+    def __init__(self, runs: "Runs", prefix: str, root: Fields, context: RunContext) -> None:
+        self.runs = runs
+        self.context = context
+        self.chain = runs.pipeline.open_run(
+            root["run_id"], context.case_id, context.actor, runs.results
+        )
+        self.lock = self.chain.lock
+        self.snapshots = Snapshots()
+        self.guard = runs.guard_for_a_run()
+        self.ending: Ending | None = None
+        """Known once the root has ended."""
+        self.is_over = False
+        """True once no new step joins. `close` alone does not make it so."""
+        self.when_over: Callable[[], None] | None = None
+        self.paused_steps: list[Step] = []
+        self.may_hide_a_pause = False
+        """True under a framework that does not report every pause."""
+        self.notes: Fields = {}
+        """Promoted fields that have no record of their own, and go into the next one."""
+        self._prefix = prefix
+        self._root = root.copy()
+        self._follows = context.follows
+        self._open_steps = 0
+
+    def add(self, event_type: str, content: Content | Exception, metadata: Fields) -> Outcome:
+        """Adds one record, or a gap if `content` is the reason why there is none."""
+        follows, self._follows = self._follows, None
+        if self.notes:
+            metadata, self.notes = metadata | self.notes, {}
+        if not self.chain.closed:
+            self.runs.open[self] = None
+        return self.chain.add(event_type, content, metadata, follows)
+
+    def note(self, name: str, items: list[Any]) -> None:
+        """Has the next record list these items under `name`."""
+        if items:
+            self.notes[name] = [*self.notes.get(name, ()), *items]
+
+    def begin(self, step: Step) -> None:
+        step.is_open = True
+        self._open_steps += 1
+
+    def end(self, step: Step, error: BaseException | None, flow: Flow | None) -> list[Outcome]:
+        """Closes the run, and returns that record, once the root and all its children have ended.
+
+        A shared handler may never be closed, so it does not wait for children: a task that was
+        cancelled may never report an end.
+        """
+        if step.is_open:
+            step.is_open = False
+            self._open_steps -= 1
+        if step.parent is None:
+            self.ending = self._ending(error, flow)
+        if self.ending is None or (self._open_steps and not self.runs.options.shared):
+            return []
+        self.is_over = True
+        when_over, self.when_over = self.when_over, None
+        if when_over:
+            when_over()
+        return self.close()
+
+    def _ending(self, error: BaseException | None, flow: Flow | None) -> Ending:
+        if flow and flow.kind == "paused":
+            return _PAUSED
+        if error is not None and not (flow and flow.kind == "handover"):
+            return "unknown" if flow else "failed", text(type(error).__name__)
+        if self.paused_steps:
+            return _PAUSED
+        return ("unknown" if self.may_hide_a_pause else "completed"), None
+
+    def close(self, unfinished: Ending = ("unknown", None)) -> list[Outcome]:
+        """Adds the closing record, once. `unfinished` is the ending if the root has none yet."""
+        if self.chain.closed:
+            return []
+        status, reason = self.ending or (_PAUSED if self.paused_steps else unfinished)
+        metadata = _metadata(self._prefix, self._root, self.runs.options.gen_ai) | self.notes
+        self.notes = {}
+        outcome = self.chain.close(self._prefix + "run_closed", status, reason, metadata)
+        self.runs.run_closed(self)
+        return [outcome]
+
+
+class Runs:
+    """One handler's state in one process."""
+
+    def __init__(self, pipeline: Pipeline, options: Options) -> None:
+        self.pipeline = pipeline
+        self.options = options
+        self.results: list[Outcome] = []
+        self.open: dict[Run, None] = {}
+        """The runs that have a record and no closing record, in order."""
+        self.guard = Guard(False) if options.fail_closed and not options.shared else None
+        """The guard of all runs. A shared handler has one for each run instead."""
+        self.put_off = PutOff()
+        self._forgetting = threading.Lock()
+        self._forget_at = _FEW_RESULTS
+
+    def guard_for_a_run(self) -> Guard | None:
+        return self.guard or (Guard(True) if self.options.fail_closed else None)
+
+    def run_closed(self, run: Run) -> None:
+        self.open.pop(run, None)
+        if self.options.shared and len(self.results) >= self._forget_at:
+            self.forget_stored()
+
+    def forget_stored(self) -> None:
+        """Drops from `results` all but gaps and pending records."""
+        with self._forgetting:
+            # Other threads only append, so the first `count` stay where they are.
+            count = len(self.results)
+            kept = [each for each in self.results[:count] if not is_stored(each)]
+            self.results[:count] = kept
+            self._forget_at = 2 * len(kept) + _FEW_RESULTS
+
+    def report_fault(self, event_type: str, error: Exception) -> Outcome:
+        """Makes a gap of a record that could not even be placed in its run."""
+        outcome = self.pipeline.report_gap(
+            event_type, self.options.context.case_id, f"the callback failed: {describe(error)}"
+        )
+        self.results.append(outcome)
+        return outcome
+
+    def close_all(self, unfinished: Ending) -> None:
+        self.put_off.catch_up()
+        for run in list(self.open):
+            with run.lock:
+                run.close(unfinished)
+
+
+def is_stored(outcome: Outcome) -> bool:
+    return outcome.status in ("delivered", "buffered")

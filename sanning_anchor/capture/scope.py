@@ -1,0 +1,61 @@
+"""Which handlers record the calling code, and which of their steps it is inside."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from types import MappingProxyType
+
+from sanning_anchor.capture.handler import Handler
+from sanning_anchor.capture.runs import Step
+from sanning_anchor.recorder import current
+
+Scope = Mapping[Handler, Step | None]
+"""Each handler's innermost step, with the outermost handler first."""
+
+_entered: ContextVar[Scope] = ContextVar("sanning_anchor_scope", default=MappingProxyType({}))
+
+frameworks: list[Callable[[], Iterable[tuple[Handler, Step | None]]]] = []
+"""A framework that keeps its own context adds a function that reads it."""
+
+
+@contextmanager
+def entering(scope: Scope) -> Iterator[None]:
+    """Inside the block, new steps lie within these."""
+    token = _entered.set({**_entered.get(), **scope})
+    try:
+        yield
+    finally:
+        # An abandoned generator leaves its block in another context, with nothing to undo there.
+        with suppress(ValueError):
+            _entered.reset(token)
+
+
+def innermost(handler: Handler, reported: Step | None) -> Step | None:
+    """The step that a framework has `reported` as current, or a `step` block inside that one."""
+    entered = _entered.get().get(handler)
+    # A forked child inherits the context, but not the runs.
+    if entered is None or entered.run.runs is not handler._runs.get():
+        return reported
+    return entered if reported is None or entered.is_within(reported) else reported
+
+
+def current_scope() -> Scope:
+    reported = dict.fromkeys(_entered.get())
+    for read in frameworks:
+        reported.update(read())
+    return {handler: innermost(handler, step) for handler, step in reported.items()}
+
+
+def last_step(scope: Scope) -> Step | None:
+    """The step of the innermost handler that has one."""
+    return next(filter(None, reversed(list(scope.values()))), None)
+
+
+def _for_anchor() -> current.CurrentStep | None:
+    if step := last_step(current_scope()):
+        context = step.run.context
+        return current.CurrentStep(context.case_id, context.actor, step.reference())
+    return None
+
+
+current.finders.append(_for_anchor)

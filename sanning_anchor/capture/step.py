@@ -1,0 +1,321 @@
+"""`step`: records what any code did, as a framework's steps are recorded."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from functools import partial
+from typing import Any, Literal, Self, TypeVar, cast, get_args
+from uuid import uuid4
+
+from sanning_anchor.capture.declared_files import files_attached, files_returned
+from sanning_anchor.capture.decorating import decorated
+from sanning_anchor.capture.draft import Draft
+from sanning_anchor.capture.fields import Fields, known, number, text
+from sanning_anchor.capture.flow import PAUSED, Flow
+from sanning_anchor.capture.handler import Handler
+from sanning_anchor.capture.runs import Runs, Step
+from sanning_anchor.capture.scope import Scope, current_scope, entering, last_step
+from sanning_anchor.capture.submission import Drafting, asubmit, submit
+from sanning_anchor.errors import IncompleteTrailError, UsageError
+from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
+from sanning_anchor.formats.facts import reply_fields
+from sanning_anchor.formats.replies.reply import Reply, reply_in_body
+from sanning_anchor.formats.replies.shapes import members
+from sanning_anchor.formats.replies.usage import UNKNOWN, Usage, provider_usage
+from sanning_anchor.formats.steps import ANY_CODE, DecisionKind
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Kind = Literal["chain", "model", "tool", "retriever"]
+
+_EVENTS = {
+    "chain": ("chain_start", "chain_end", "chain_error"),
+    "model": ("chat_model_start", "llm_end", "llm_error"),
+    "tool": ("tool_start", "tool_end", "tool_error"),
+    "retriever": ("retriever_start", "retriever_end", "retriever_error"),
+}
+_PROMOTED_PARAMETERS = ("temperature", "max_tokens", "seed", "top_p")
+
+
+def current_reference() -> str | None:
+    """A short text that names the start record of the current step, for a run that `follows` it.
+
+    It is safe in an HTTP header or a queue. It is None outside any recorded step.
+    """
+    return _reference(current_scope())
+
+
+def _reference(scope: Scope) -> str | None:
+    current = last_step(scope)
+    return current.reference() if current else None
+
+
+class step:
+    """One step of any code: a `with` or `async with` block, a decorator, or `start` and `end`.
+
+    Outside `recording()` and any recorded step it does nothing.
+
+    Args:
+        name: What the step is called. A decorator takes the function's name by default.
+        kind: `chain`, `model`, `tool` or `retriever`.
+        inputs: Any value. It is frozen at the start, and never masked.
+        metadata: The user's own labels. Credentials in it are masked. On a root step, `case_id`,
+            `actor` and `follows` count for the run where the handler has none.
+        parent: A started step to lie within, in place of the current one.
+        call_id: For a tool, the id that the model gave to this call.
+        model: For a model, the one that is asked for.
+        provider: For a model, who serves it, such as `openai`.
+        parameters: For a model, the request's settings. Credentials in them are masked.
+
+    Attributes that may be set before the end:
+        outputs: Any value. A tool's outputs are searched for files.
+        files: Files that the step made or read: paths, bytes, or objects with a `path`.
+        error: The type of an error that the outputs report although nothing was raised.
+        paused: True if the step stops to wait for a person.
+        handover: The name of the agent that the step hands over to.
+        usage: A model's token counts, as a mapping or as its client's own object.
+        response_model, response_id, finish_reason, hosted_tools: What a model's response says.
+            These and `usage` are read from the outputs if those are a provider's response.
+
+    Raises:
+        UsageError: An argument cannot be used, or the step is started twice.
+        IncompleteTrailError: Under fail-closed, at a start or a root's end, if a record is lost.
+    """
+
+    outputs: Any = None
+    files: Any = None
+    error: str | None = None
+    paused: bool = False
+    handover: str | None = None
+    usage: Any = None
+    response_model: str | None = None
+    response_id: str | None = None
+    finish_reason: str | None = None
+    hosted_tools: Sequence[str] = ()
+
+    def __new__(cls, name: Any = None, **options: Any) -> Self:
+        """Lets `@step` stand without brackets."""
+        return cast(Self, cls(**options)(name)) if callable(name) else super().__new__(cls)
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        kind: Kind = "chain",
+        inputs: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+        parent: "step | None" = None,
+        call_id: str | None = None,
+        model: str | None = None,
+        provider: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(name, str | None):
+            raise UsageError(f"a step's name must be text, not {name!r:.60}")
+        if not isinstance(kind, str) or kind not in _EVENTS:
+            raise UsageError(f"kind must be chain, model, tool or retriever, not {kind!r:.60}")
+        if not isinstance(parent, step | None):
+            raise UsageError(f"parent must be a step, not {type(parent).__name__}")
+        for option, value in (("metadata", metadata), ("parameters", parameters)):
+            if value is not None and not isinstance(value, Mapping):
+                raise UsageError(f"{option} must be a mapping, not {type(value).__name__}")
+        self.name = name
+        self.kind = kind
+        self.inputs = inputs
+        self._metadata = metadata or {}
+        self._parent = parent
+        self._call_id = call_id
+        self._model = model
+        self._provider = provider
+        self._parameters = parameters or {}
+        self._decisions: tuple[Fields, ...] = ()
+        self._recorded: dict[Handler, Step] | None = None
+        """This step as each handler knows it. None before the start."""
+        self._has_ended = False
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether the step has started under any handler."""
+        return bool(self._recorded)
+
+    @property
+    def reference(self) -> str | None:
+        """What `current_reference()` gives inside this step."""
+        return _reference(self._recorded or {})
+
+    def decide(
+        self, decision: DecisionKind, *, tool: str | None = None, call_id: str | None = None
+    ) -> None:
+        """Has the step's end say what the run's actor decided about a call of a tool."""
+        if decision not in get_args(DecisionKind):
+            choices = ", ".join(get_args(DecisionKind))
+            raise UsageError(f"decision must be one of {choices}, not {decision!r:.60}")
+        self._decisions += (known(decision=decision, tool=text(tool), call_id=text(call_id)),)
+
+    def start(self) -> Self:
+        """Records the start. Unlike `with`, it does not become the current step: see `inside`."""
+        try:
+            for start in self._starts():
+                submit(*start)
+        except BaseException as error:
+            self.end(error)
+            raise
+        return self
+
+    async def astart(self) -> Self:
+        """`start` that does not hold the event loop."""
+        try:
+            for start in self._starts():
+                await asubmit(*start)
+        except BaseException as error:
+            self.end(error)
+            raise
+        return self
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Records the end, or the exception that ended the step. A second call does nothing."""
+        loss = None
+        for end in self._ends(error):
+            try:
+                submit(*end)
+            except IncompleteTrailError as raised:
+                loss = raised
+        if loss:
+            raise loss
+
+    async def aend(self, error: BaseException | None = None) -> None:
+        """`end` that does not hold the event loop."""
+        stopped = None
+        for end in self._ends(error):
+            # The other handlers must hear of the end, after a loss or a cancellation too.
+            try:
+                await asubmit(*end)
+            except BaseException as raised:
+                stopped = raised
+        if stopped:
+            raise stopped
+
+    def inside(self) -> AbstractContextManager[None]:
+        """A block in which this started step is the current one, on any thread or task."""
+        return entering(self._recorded) if self._recorded else nullcontext()
+
+    def __enter__(self) -> Self:
+        return self.start()._enter()
+
+    async def __aenter__(self) -> Self:
+        return (await self.astart())._enter()
+
+    def _enter(self) -> Self:
+        self._block = self.inside()
+        self._block.__enter__()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._block.__exit__(None, None, None)
+        self.end(error)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._block.__exit__(None, None, None)
+        await self.aend(error)
+
+    def __call__(self, function: Function) -> Function:
+        """Makes each call a step, with the arguments as inputs and the result as outputs."""
+
+        def step_for(arguments: Fields) -> step:
+            new = copy(self)
+            new.name = self.name or getattr(function, "__name__", type(function).__name__)
+            new.inputs = arguments if self.inputs is None else self.inputs
+            return new
+
+        return cast(Function, decorated(function, step_for))
+
+    def _starts(self) -> Iterator[tuple[Runs, str, Drafting]]:
+        if self._recorded is not None:
+            raise UsageError(f"the step {self.name!r} has already started; make a new one")
+        if self._parent and self._parent._recorded is None:
+            raise UsageError(f"the parent of the step {self.name!r} has not started")
+        scope = self._parent._recorded if self._parent else current_scope()
+        self._recorded = recorded = {}
+        step_id = str(uuid4()) if scope else ""
+        event = _EVENTS[self.kind][0]
+
+        def drafting(handler: Handler, parent: Step | None) -> Draft:
+            new = Step(handler._runs.get(), ANY_CODE, step_id, parent, self._metadata)
+            recorded[handler] = new
+            return self._start_draft(new, event)
+
+        for handler, parent in (scope or {}).items():
+            yield handler._runs.get(), ANY_CODE + event, partial(drafting, handler, parent)
+
+    def _start_draft(self, new: Step, event: str) -> Draft:
+        name = new.name(self.name)
+        given = known(name=self.name, metadata=self._metadata) | {"inputs": self.inputs}
+        if self.kind == "tool":
+            given |= known(tool_call_id=self._call_id)
+            tool = known(name=name, call=known(id=text(self._call_id)))
+            new.gen_ai = new.gen_ai | known(tool=tool)
+        elif self.kind == "model":
+            parameters = {**known(model=self._model), **self._parameters}
+            given["invocation_params"] = parameters
+            request = {each: number(parameters.get(each)) for each in _PROMOTED_PARAMETERS}
+            new.gen_ai = new.gen_ai | known(
+                provider=known(name=text(self._provider)),
+                request=known(model=text(parameters.get("model")), **request),
+            )
+        return Draft(new, event, given)
+
+    def _ends(self, error: BaseException | None) -> Iterator[tuple[Runs, str, Drafting]]:
+        if self._recorded is None or self._has_ended:
+            return
+        self._has_ended = True
+        event = _EVENTS[self.kind][1 if error is None else 2]
+        for recorded in self._recorded.values():
+            if recorded.is_open:
+                drafting = partial(self._end_draft, recorded, event, error)
+                yield recorded.run.runs, ANY_CODE + event, drafting
+
+    def _end_draft(self, recorded: Step, event: str, error: BaseException | None) -> Draft:
+        has_outputs = error is None or self.outputs is not None
+        draft = Draft(recorded, event, {"outputs": self.outputs} if has_outputs else {})
+        try:
+            self._describe_end(draft, error)
+        except Exception as fault:
+            draft.fault = fault
+        return draft
+
+    def _describe_end(self, draft: Draft, error: BaseException | None) -> None:
+        if self.paused:
+            draft.flow = PAUSED
+        elif self.handover is not None:
+            draft.flow = Flow("handover", text(self.handover))
+        if error is not None:
+            draft.set_error(error)
+        elif self.error:
+            draft.promoted["error"] = {"type": text(self.error) or type(self.error).__name__}
+        if self._decisions:
+            draft.promoted["decisions"] = list(self._decisions)
+        if self.kind == "model":
+            draft.promoted |= known(gen_ai=draft.step.gen_ai | reply_fields(self._reply()))
+        draft.files = files = list(files_attached(self.files))
+        if self.kind == "tool":
+            files += files_returned(self.outputs)
+
+    def _reply(self) -> Reply:
+        """What was set on the step, else what its outputs say if they are a response."""
+        said = reply_in_body(members(self.outputs))
+        if said.usage == UNKNOWN:
+            said = Reply()
+        finish_reason = text(self.finish_reason)
+        return Reply(
+            text(self.response_model) or said.model,
+            text(self.response_id) or said.id,
+            [finish_reason] if finish_reason else said.finish_reasons,
+            usage=said.usage if self.usage is None else _usage_in(self.usage),
+            hosted_tools=[*filter(None, map(text, self.hosted_tools))] or said.hosted_tools,
+        )
+
+
+def _usage_in(usage: object) -> Usage:
+    """Counts under a provider's names, or else under our own."""
+    own = (members(usage).get(each) for each in Usage._fields)
+    counts = (each if type(each) is int and 0 <= each <= MAX_SAFE_INTEGER else None for each in own)
+    return provider_usage({"usage": usage}).or_else(Usage(*counts))

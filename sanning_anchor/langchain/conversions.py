@@ -1,0 +1,53 @@
+"""What LangChain's own types become in a step's content."""
+
+from typing import Any
+
+from langchain_core.documents import Document
+from langchain_core.embeddings import Embeddings
+from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.outputs import Generation, LLMResult
+from langchain_core.runnables import Runnable
+from pydantic import BaseModel
+
+from sanning_anchor.capture.conversions import (
+    BINARY,
+    CONVERSIONS,
+    fields_of_model,
+    named_fields,
+    remember_file,
+    slots_of,
+    type_only,
+)
+from sanning_anchor.capture.walk import Conversion, Walk
+
+
+def _self_describing(walk: Walk, value: BaseModel, depth: int) -> Any:
+    """Its own `type` field says what it is, so it needs no tag."""
+    fields = fields_of_model(value) if value.__pydantic_extra__ else value.__dict__
+    return walk.mapping(fields, depth)
+
+
+def _tool_message(walk: Walk, value: ToolMessage, depth: int) -> Any:
+    artifact = value.artifact
+    if artifact is not None:
+        for item in artifact if isinstance(artifact, list | tuple) else (artifact,):
+            if isinstance(item, BINARY):
+                remember_file(walk.files, bytes(item))
+    return _self_describing(walk, value, depth)
+
+
+def _choose(kind: type) -> Conversion | None:
+    if issubclass(kind, ToolMessage):
+        return _tool_message
+    if issubclass(kind, (BaseMessage, Generation, LLMResult, Document)):
+        return _self_describing
+    # A model's fields hold its credentials.
+    if issubclass(kind, (Runnable, Embeddings)):
+        return type_only
+    if kind.__module__.startswith("langgraph.") and "__dataclass_fields__" not in vars(kind):
+        return named_fields(slots) if (slots := slots_of(kind)) else None
+    return None
+
+
+def register() -> None:
+    CONVERSIONS.register(_choose)

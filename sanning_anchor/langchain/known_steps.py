@@ -1,0 +1,90 @@
+"""Finds the step that a callback's `run_id` means."""
+
+import threading
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+from uuid import UUID
+from weakref import WeakKeyDictionary
+
+from sanning_anchor.capture.runs import Run, Step
+from sanning_anchor.formats.replies.reply import Stream
+from sanning_anchor.langchain.pauses import Review
+
+_current_call: ContextVar[object] = ContextVar("sanning_anchor_call", default=None)
+"""The `call` of the outermost LangChain step that this context last started."""
+
+
+class LangChainStep(Step):
+    __slots__ = ("call", "call_id", "copies", "heard", "is_node", "stream", "tags")
+
+    def recognise_by(self, tags: Any, reported_parent: "LangChainStep | None") -> None:
+        self.tags = tags
+        """LangChain makes a new list for each step, so its identity tells two steps apart."""
+        self.call: object = reported_parent.call if reported_parent else tags
+        """Stands for the outermost LangChain step that this one lies in."""
+        self.copies = 1
+        """How many times the handler is among this step's handlers."""
+        self.heard = 0
+        self.call_id: str | None = None
+        self.stream: Stream | None = None
+        self.is_node = type(tags) is list and any(
+            type(tag) is str and tag.startswith("graph:step:") for tag in tags
+        )
+        if reported_parent is None:
+            _current_call.set(tags)
+
+    def hears_a_repeat(self) -> bool:
+        """Counts one callback. Of those that each copy of the handler gets, the last is new."""
+        self.heard += 1
+        return self.heard % self.copies != 0
+
+
+class KnownSteps:
+    """A step stays until its run is over, since a child may start after its parent's end."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[object, tuple[LangChainStep, ...]] = {}
+        """Several steps have one id where the user gives the same `run_id` to several calls."""
+        self._ids: dict[Run, list[object]] = {}
+        self._late: WeakKeyDictionary[object, LangChainStep] = WeakKeyDictionary()
+        """Steps that may still report after their run is over, while LangChain holds their id."""
+        self._lock = threading.Lock()
+        self.reviews: dict[Run, Review] = {}
+
+    def add(self, run_id: object, step: LangChainStep) -> None:
+        run = step.run
+        with self._lock:
+            self._by_id[run_id] = (*self._by_id.get(run_id, ()), step)
+            if run not in self._ids:
+                self._ids[run] = []
+                run.when_over = partial(self._forget, run)
+            self._ids[run].append(run_id)
+
+    def with_id(self, run_id: object) -> tuple[LangChainStep, ...]:
+        return self._by_id.get(run_id, ())
+
+    def find(self, run_id: object) -> LangChainStep | None:
+        """Of several with this id: one of the calling context, else an open one, else the last."""
+        steps = self._by_id.get(run_id)
+        if steps is None:
+            return None
+        if len(steps) == 1:
+            return steps[0]
+        call = _current_call.get()
+        return max(reversed(steps), key=lambda step: (step.call is call, step.is_open))
+
+    def find_late(self, run_id: object, is_error: bool) -> LangChainStep | None:
+        """A step that outlived its run, or a root that reports an error after its end."""
+        step = self._late.get(run_id) if isinstance(run_id, UUID) else None
+        return step if step and (step.is_open or is_error) else None
+
+    def _forget(self, run: Run) -> None:
+        with self._lock:
+            self.reviews.pop(run, None)
+            for run_id in self._ids.pop(run):
+                for step in self._by_id.pop(run_id, ()):
+                    if step.run is not run:
+                        self._by_id[run_id] = (*self._by_id.get(run_id, ()), step)
+                    elif (step.is_open or step.parent is None) and isinstance(run_id, UUID):
+                        self._late[run_id] = step

@@ -1,0 +1,167 @@
+"""Turns LangChain's callbacks into drafts of records."""
+
+import sys
+from typing import Any
+from uuid import uuid4
+
+from sanning_anchor.capture.draft import Draft
+from sanning_anchor.capture.fields import Fields, known, mapping, text
+from sanning_anchor.capture.handler import Handler
+from sanning_anchor.capture.runs import Runs
+from sanning_anchor.capture.scope import innermost
+from sanning_anchor.errors import IncompleteTrailError
+from sanning_anchor.formats.replies.reply import Stream
+from sanning_anchor.formats.steps import LANGCHAIN
+from sanning_anchor.langchain import promoted
+from sanning_anchor.langchain.known_steps import KnownSteps, LangChainStep
+from sanning_anchor.langchain.pauses import Review, pauses_being_resumed
+from sanning_anchor.langchain.tool_results import files_in, messages_in
+
+_MODEL_STARTS = ("chat_model_start", "llm_start")
+
+
+class Translator:
+    """One for each handler in each process."""
+
+    def __init__(self, runs: Runs, hears_of_pauses: bool) -> None:
+        self.runs = runs
+        self.steps = KnownSteps()
+        self._hears_of_pauses = hears_of_pauses
+
+    def draft(self, handler: Handler, event: str, given: Fields) -> Draft | None:
+        """None for a repeat, and for the end of a step that was never allowed to start."""
+        starts = event.endswith("_start")
+        step = self._starting(handler, given) if starts else self._going_on(handler, event, given)
+        if step is None:
+            return None
+        del given["run_id"]
+        given.pop("parent_run_id", None)
+        draft = Draft(step, event, given)
+        try:
+            if starts:
+                self._describe_start(step, draft)
+            else:
+                self._describe_end(step, draft)
+        except Exception as fault:
+            draft.fault = fault
+        return draft
+
+    def _starting(self, handler: Handler, given: Fields) -> LangChainStep | None:
+        tags = given.get("tags")
+        for step in self.steps.with_id(given["run_id"]):
+            if tags is not None and step.tags is tags:
+                step.copies += 1
+                return None
+        return self._new_step(handler, given)
+
+    def _going_on(self, handler: Handler, event: str, given: Fields) -> LangChainStep | None:
+        run_id = given["run_id"]
+        step = self.steps.find(run_id) or self.steps.find_late(run_id, "error" in given)
+        if step is not None:
+            return None if step.hears_a_repeat() else step
+        try:
+            return self._new_step(handler, given)
+        except IncompleteTrailError:
+            return None
+
+    def _new_step(self, handler: Handler, given: Fields) -> LangChainStep:
+        """A step whose parent this handler never met is a root."""
+        run_id, parent_id = given["run_id"], given.get("parent_run_id")
+        reported = self.steps.find(parent_id)
+        parent = innermost(handler, reported)
+        # Within one run, each step needs an id of its own.
+        is_taken = parent and any(each.run is parent.run for each in self.steps.with_id(run_id))
+        step = LangChainStep(
+            self.runs,
+            LANGCHAIN,
+            str(uuid4() if is_taken else run_id),
+            parent,
+            mapping(given.get("metadata")),
+            None if parent or parent_id is None else str(parent_id),
+        )
+        step.recognise_by(given.get("tags"), reported)
+        self.steps.add(run_id, step)
+        return step
+
+    def _describe_start(self, step: LangChainStep, draft: Draft) -> None:
+        given = draft.given
+        serialized = mapping(given["serialized"])
+        name = step.name(
+            given.get("name") or serialized.get("name") or promoted.class_of(serialized)
+        )
+        if draft.event in _MODEL_STARTS:
+            step.linkage |= known(client=promoted.class_of(serialized))
+            step.gen_ai = step.gen_ai | promoted.model_request(given)
+        elif draft.event == "tool_start":
+            step.call_id = given.get("tool_call_id")
+            tool_name = name and (text(serialized.get("name")) or name)
+            tool = known(name=tool_name, call=known(id=text(step.call_id)))
+            step.gen_ai = step.gen_ai | known(tool=tool)
+            self._add_decisions(step, draft)
+        elif step.is_node and (review := self.steps.reviews.get(step.run)):
+            review.node_started(step, mapping(given.get("metadata")), given["inputs"])
+        elif not self._hears_of_pauses and "thread_id" in step.linkage:
+            # An old LangGraph ends a graph that stops at `interrupt_before` as if it were done.
+            step.run.may_hide_a_pause = "langgraph.pregel" in sys.modules
+
+    def _describe_end(self, step: LangChainStep, draft: Draft) -> None:
+        event, given = draft.event, draft.given
+        error = given.get("error")
+        if error is not None:
+            draft.set_error(error)
+            if event == "llm_error":
+                facts = promoted.model_failure(error, given.get("response"), step.stream)
+                _add_model_facts(step, draft, *facts)
+        elif event == "llm_end":
+            _add_model_facts(step, draft, *promoted.model_response(given["outputs"], step.stream))
+        elif event == "tool_end":
+            messages = list(messages_in(given["outputs"], step.call_id))
+            if any(message.get("status") == "error" for message in messages):
+                draft.promoted["error"] = {"type": "ToolError"}
+            draft.files = list(files_in(given["outputs"], messages))
+        elif event.startswith("agent_"):
+            # An agent's action ends nothing, unless it is all that is known of its run.
+            draft.ends = step.parent is None and not step.is_open
+        elif step.is_node:
+            self._add_decisions(step, draft)
+            _forget_pauses_within(step)
+
+    def _add_decisions(self, step: LangChainStep, draft: Draft) -> None:
+        if review := self.steps.reviews.get(step.run):
+            draft.promoted |= known(decisions=review.take_accepted(step, step.call_id))
+
+    def stream_of(self, run_id: object) -> Stream | None:
+        """Where a chunk of this model's stream goes. None for a repeat."""
+        step = self.steps.find(run_id)
+        if step is None or step.hears_a_repeat():
+            return None
+        step.stream = step.stream or Stream()
+        return step.stream
+
+    def graph_paused(self, event: Any) -> None:
+        if graph := self.steps.find(event.run_id):
+            with graph.run.lock:
+                graph.run.paused_steps.append(graph)
+                graph.run.note("pauses", [event.checkpoint_id])
+
+    def graph_resumed(self, event: Any) -> None:
+        if graph := self.steps.find(event.run_id):
+            run, pauses = graph.run, pauses_being_resumed()
+            with run.lock:
+                run.paused_steps.clear()
+                if not event.checkpoint_ns:
+                    run.note("resumes", [pause.id for pause in pauses] or [event.checkpoint_id])
+            self.steps.reviews.setdefault(run, Review()).resume(pauses)
+
+
+def _add_model_facts(step: LangChainStep, draft: Draft, gen_ai: Fields, openai: Fields) -> None:
+    draft.promoted |= known(gen_ai=step.gen_ai | gen_ai, openai=openai)
+    step.stream = None
+
+
+def _forget_pauses_within(node: LangChainStep) -> None:
+    """A node that returns has dealt with any pause inside it, so its graph goes on."""
+    run = node.run
+    if run.paused_steps:
+        with run.lock:
+            run.paused_steps = [each for each in run.paused_steps if not each.is_within(node)]

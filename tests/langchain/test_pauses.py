@@ -1,0 +1,245 @@
+"""Pauses, resumes, decisions and hand-overs."""
+
+import asyncio
+import contextlib
+import pickle
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, Send, interrupt
+
+from sanning_anchor import AnchorCallbackHandler, recording
+from tests.support.agents import QUESTION, Scripted
+from tests.support.trail import anchorer_on, assert_verified, record, stored_steps
+
+THREAD = {"configurable": {"thread_id": "t"}}
+PAUSED, COMPLETED = {"status": "unknown", "reason": "interrupted"}, {"status": "completed"}
+EDIT = {"type": "edit", "edited_action": {"name": "pay", "args": {"amount": 4000}}}
+ANSWERS = {
+    "approved": {"type": "approve"},
+    "edited": EDIT,
+    "rejected": {"type": "reject", "message": "Too much."},
+}
+
+
+class Proposer(Scripted):
+    """Looks a claim up, which needs no approval, and in the same turn pays each amount."""
+
+    amounts: tuple = (7200,)
+
+    def _generate(self, messages, *arguments, **options):
+        calls = [{"name": "lookup", "args": {}, "id": "look"}] + [
+            {"name": "pay", "args": {"amount": amount}, "id": f"pay-{n}"}
+            for n, amount in enumerate(self.amounts)
+        ]
+        reply = AIMessage("Done.") if len(messages) > 1 else AIMessage("", tool_calls=calls)
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+@tool
+def lookup():
+    """Finds the claim."""
+    return "found"
+
+
+@tool
+def pay(amount: int):
+    """Pays."""
+    return f"paid {amount}"
+
+
+def reviewed(saver, amounts=(7200,), allowed=True, **options):
+    review = HumanInTheLoopMiddleware({"pay": allowed}, **options)
+    model = Proposer(amounts=amounts)
+    return create_agent(model, [lookup, pay], middleware=[review], checkpointer=saver)
+
+
+def graph_with(node, **options):
+    graph = StateGraph(MessagesState).add_node("node", node).add_edge(START, "node")
+    return graph.compile(**{"checkpointer": InMemorySaver(), **options})
+
+
+def runs_in(store):
+    """Of each run: its ending, and all that its records list under each name."""
+    runs = defaultdict(lambda: defaultdict(list))
+    for step in stored_steps(store):
+        run = runs[step.metadata["run"]["root_run_id"]]
+        run["types"].append(step.type)
+        run["actor"] = step.record["context"].get("actor")
+        for name in ("pauses", "resumes", "decisions"):
+            run[name] += step.metadata.get(name, [])
+        if step.type == "run_closed":
+            run["ending"] = step.metadata["closing"]["outcome"]["observed"]
+    return list(runs.values())
+
+
+def links(runs):
+    """For each run, the numbers of the earlier runs that it resumes."""
+    return [
+        [n for n, earlier in enumerate(runs[:at]) if set(run["resumes"]) & set(earlier["pauses"])]
+        for at, run in enumerate(runs)
+    ]
+
+
+def resume_from_file():
+    """Runs in another process."""
+    saver = InMemorySaver()
+    for name, saved in pickle.loads(Path("checkpoints").read_bytes()).items():
+        getattr(saver, name).update(saved)
+    with anchorer_on("trail") as anchorer, recording(anchorer, actor="jdoe"):
+        for decision, answer in ANSWERS.items():
+            thread = {"configurable": {"thread_id": decision}}
+            reviewed(saver).invoke(Command(resume={"decisions": [answer]}), thread)
+
+
+def test_a_resume_in_another_process_names_its_pause_and_decision(tmp_path):
+    saver, store = InMemorySaver(), tmp_path / "trail"
+    with anchorer_on(store) as anchorer:
+        for decision in ANSWERS:
+            record(anchorer, reviewed(saver), QUESTION, {"configurable": {"thread_id": decision}})
+    saved = {name: dict(getattr(saver, name)) for name in ("storage", "writes", "blobs")}
+    (tmp_path / "checkpoints").write_bytes(pickle.dumps(saved))
+    script = f"import sys; sys.path[:0] = {sys.path}; import {__name__} as t; t.resume_from_file()"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+    runs = sorted(runs_in(store), key=lambda run: run["actor"] or "")
+    assert links(runs) == [[], [], [], [0], [1], [2]]
+    assert [run["ending"] for run in runs] == [PAUSED] * 3 + [COMPLETED] * 3
+    assert [(run["actor"], run["decisions"]) for run in runs[3:]] == [
+        ("jdoe", [{"decision": each, "tool": "pay", "call_id": "pay-0"}]) for each in ANSWERS
+    ]
+    payments = [each.value["inputs"] for each in stored_steps(store, "tool_start")]
+    assert list(filter(None, payments)) == [{"amount": 7200}, {"amount": 4000}]
+    assert_verified(store)
+
+
+@pytest.mark.parametrize("way", ["sync", "async"])
+@pytest.mark.parametrize("shape", ["plain", "subgraph", "per call", "wrapped"])
+def test_each_decision_names_its_own_call(shape, way, anchorer, store):
+    amounts, answers = (1, 1, 3), list(ANSWERS.values())
+    agent = {
+        "plain": lambda: reviewed(InMemorySaver(), amounts),
+        "subgraph": lambda: graph_with(reviewed(None, amounts)),
+        "per call": lambda: reviewed(InMemorySaver(), amounts, interrupt_mode="per_call"),
+        "wrapped": lambda: RunnableLambda(lambda x: x) | reviewed(InMemorySaver(), amounts),
+    }[shape]()
+
+    def run(value):
+        with AnchorCallbackHandler(anchorer) as handler:
+            config = {**THREAD, "callbacks": [handler]}
+            if way == "sync":
+                return agent.invoke(value, config)
+            return asyncio.run(agent.ainvoke(value, config))
+
+    interrupts = run(QUESTION)["__interrupt__"]
+    if shape == "per call":
+        run(Command(resume={i.id: answers[int(i.value["tool_call_id"][-1])] for i in interrupts}))
+    else:
+        run(Command(resume={"decisions": answers}))
+    runs = runs_in(store)
+    assert (links(runs), [each["ending"] for each in runs]) == ([[], [0]], [PAUSED, COMPLETED])
+    assert sorted(runs[1]["decisions"], key=lambda each: each["call_id"]) == [
+        {"decision": each, "tool": "pay", "call_id": f"pay-{n}"} for n, each in enumerate(ANSWERS)
+    ]
+    signed = set()
+    for step in stored_steps(store):
+        signed |= {each["call_id"] for each in step.metadata.get("decisions", ())}
+        if step.type == "tool_start":
+            assert step.value["tool_call_id"] in {"look", *signed}
+
+
+def test_a_decision_that_is_refused_is_not_signed(anchorer, store):
+    agent = reviewed(InMemorySaver(), allowed={"allowed_decisions": ["approve"]})
+    record(anchorer, agent, QUESTION, THREAD)
+    with pytest.raises(ValueError, match="not allowed"):
+        record(anchorer, agent, Command(resume={"decisions": [EDIT]}), THREAD)
+    runs = runs_in(store)
+    assert (links(runs), runs[1]["decisions"]) == ([[], [0]], [])
+
+
+def test_each_resume_names_the_pause_before_it(anchorer, store):
+    def ask_twice(state):
+        return {"messages": interrupt("first?") + interrupt("second?")}
+
+    graph = graph_with(ask_twice, interrupt_before=["node"])
+    for value in (QUESTION, None, Command(resume="a"), Command(resume="b"), QUESTION):
+        record(anchorer, graph, value, THREAD)
+    runs = runs_in(store)
+    assert links(runs) == [[], [0], [1], [2], []]
+    assert not any(run["decisions"] for run in runs)
+
+
+@pytest.mark.parametrize("way", ["stream", "astream", "astream_events"])
+@pytest.mark.parametrize("static", [False, True])
+def test_leaving_a_stream_at_a_pause(static, way, anchorer, store):
+    graph = graph_with(
+        lambda state: {} if static else {"messages": interrupt("ok?")},
+        interrupt_before=["node"] if static else [],
+    )
+
+    async def leave():
+        async with recording(anchorer):
+            async for update in getattr(graph, way)(QUESTION, THREAD):
+                if "__interrupt__" in str(update):
+                    break
+
+    if way == "stream":
+        with recording(anchorer):
+            for update in graph.stream(QUESTION, THREAD):
+                if "__interrupt__" in update:
+                    break
+    else:
+        asyncio.run(leave())
+    record(anchorer, graph, None if static else Command(resume="yes"), THREAD)
+    runs = runs_in(store)
+    assert (links(runs), [each["ending"] for each in runs]) == ([[], [0]], [PAUSED, COMPLETED])
+    assert all(
+        each.metadata["flow"] == {"kind": "paused"} for each in stored_steps(store, "chain_error")
+    )
+
+
+def test_a_pause_that_a_node_deals_with_does_not_pause_the_run(anchorer, store):
+    def catching(state):
+        with contextlib.suppress(Exception):
+            RunnableLambda(interrupt).invoke("ok?")
+
+    record(anchorer, graph_with(catching), QUESTION, THREAD)
+    assert runs_in(store)[0]["ending"] == COMPLETED
+
+
+def test_a_langgraph_that_hides_pauses_is_never_called_completed(anchorer, store, monkeypatch):
+    monkeypatch.setattr("sanning_anchor.langchain.handler._HEARS_OF_PAUSES", False)
+    monkeypatch.setattr(AnchorCallbackHandler, "on_interrupt", lambda *given: None)
+    record(anchorer, graph_with(lambda state: {}, interrupt_before=["node"]), QUESTION, THREAD)
+    record(anchorer, graph_with(lambda state: {}, checkpointer=None), QUESTION)
+    assert [run["ending"] for run in runs_in(store)] == [{"status": "unknown"}, COMPLETED]
+
+
+@pytest.mark.parametrize("goto", ["billing", [Send("billing", {"messages": []})]])
+def test_a_handover_names_its_target(goto, anchorer, store):
+    @tool("lookup")
+    def transfer(key: str):
+        """Hands over."""
+        return Command(graph=Command.PARENT, goto=goto, update={"messages": ["the whole story"]})
+
+    swarm = StateGraph(MessagesState).add_node("triage", create_agent(Scripted(), [transfer]))
+    swarm.add_node("billing", lambda state: {}).add_edge(START, "triage")
+    record(anchorer, swarm.compile(), QUESTION)
+    errors = stored_steps(store, "chain_error")
+    assert errors
+    for step in errors:
+        assert step.metadata["flow"] == {"kind": "handover", "target": "billing"}
+        assert step.value["error"]["message"] == "handed over to billing"
+        assert step.value["carried"]["fields"]["goto"]
+    assert runs_in(store)[0]["ending"] == COMPLETED
