@@ -8,6 +8,8 @@ from sanning_anchor import StoredObject, UsageError
 KEYS = "keys/"
 KEYS_MARKER = "sanning-anchor-keys.json"
 MARKER_TEXT = b'{"layout":"sanning-anchor.keys/v1"}\n'
+KEYS_GONE = "deleted keys are gone"
+"""The line of `doctor` that every key store has."""
 
 _NAME = r"[a-z0-9_-]+(?:/[a-z0-9_-]+)*"
 _KEY = re.compile(rf"{KEYS}({_NAME})\.key")

@@ -20,6 +20,7 @@ from .protocols import Signer as Signer
 from .protocols import StoredObject as StoredObject
 from .protocols import Witness as Witness
 from .toolkit import CHAINS as CHAINS
+from .toolkit import LABEL_PATTERN as LABEL_PATTERN
 from .toolkit import MARKER_KEY as MARKER_KEY
 from .toolkit import MAX_SAFE_INTEGER as MAX_SAFE_INTEGER
 from .toolkit import MAX_SPAN_SECONDS as MAX_SPAN_SECONDS

@@ -170,7 +170,10 @@ class StoredObject(NamedTuple):
     version: str | None = None
     """On a store that keeps versions, the first one."""
     problem: str | None = None
-    """Set if the object was since deleted or overwritten."""
+    """Set if the object was since deleted or overwritten.
+
+    It has the word "delete" only if nothing took the object's place, as after a lifecycle rule.
+    """
 
 
 class ObjectStore(Protocol):

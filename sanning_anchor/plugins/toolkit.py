@@ -20,6 +20,7 @@ from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
 from sanning_anchor.formats.ed25519 import raw_public_key
 from sanning_anchor.formats.envelope import EventId
 from sanning_anchor.formats.facts import models_of, tool_of
+from sanning_anchor.formats.label import PATTERN as LABEL_PATTERN
 from sanning_anchor.formats.record import Record
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.steps import is_step
@@ -34,6 +35,7 @@ MARKER_KEY = BATCH_LAYOUT.marker_key
 
 __all__ = [
     "CHAINS",
+    "LABEL_PATTERN",
     "MARKER_KEY",
     "MAX_SAFE_INTEGER",
     "MAX_SPAN_SECONDS",

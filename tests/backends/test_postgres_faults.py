@@ -45,7 +45,7 @@ def lazy_server():
 
 
 @pytest.mark.parametrize("fault", ["cut_request", "lose_reply"])
-@pytest.mark.parametrize("call", [b".append_batch(", b".create_link("])
+@pytest.mark.parametrize("call", [b".append_batch(", b".place_link("])
 def test_a_broken_write_is_stored_once(postgres_url, proxy, fault, call):
     with anchorer_on(on_port(postgres_url, proxy.port)) as anchorer:
         anchorer.anchor(b"0", chain="ledger")

@@ -9,18 +9,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-import boto3
-from botocore import exceptions
 from botocore.config import Config
 
 from sanning_anchor import (
     ConfigurationError,
     PerProcess,
     SignerError,
-    SignerUnavailableError,
     hookimpl,
     raw_public_key,
 )
+from sanning_anchor_backends.aws import boto
+from sanning_anchor_backends.failures import Failure
 from sanning_anchor_backends.url_options import key_and_option
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ _KEY = re.compile(
     r"(alias/[\w/-]+|(?(1)key/)([0-9a-f-]{36}|mrk-[0-9a-f]{32}))"
 )
 _KEY_SPEC = "ECC_NIST_EDWARDS25519"
-_PASSING_CODES = {"ThrottlingException", "LimitExceededException", "RequestTimeoutException"}
 # One attempt: the anchorer retries for as long as the record is wanted.
 _CONFIG = Config(
     connect_timeout=3,
@@ -74,10 +72,10 @@ class AwsKmsSigner:
     def _pin(self) -> tuple[str, bytes]:
         if self._pinned is None:
             with self._calling("kms:GetPublicKey"):
-                said = self._client.get().get_public_key(KeyId=self._key)
-            if said["KeySpec"] != _KEY_SPEC:
-                raise SignerError(f"{self._key} is {said['KeySpec']}, and must be {_KEY_SPEC}")
-            found = said["KeyId"], raw_public_key(said["PublicKey"])
+                answer = self._client.get().get_public_key(KeyId=self._key)
+            if answer["KeySpec"] != _KEY_SPEC:
+                raise SignerError(f"{self._key} is {answer['KeySpec']}, and must be {_KEY_SPEC}")
+            found = answer["KeyId"], raw_public_key(answer["PublicKey"])
             # Of threads that ask at once, the first answer holds.
             self._pinned = self._pinned or found
         return self._pinned
@@ -86,39 +84,15 @@ class AwsKmsSigner:
     def _calling(self, action: str) -> Iterator[None]:
         try:
             yield
-        except (exceptions.ClientError, exceptions.BotoCoreError) as error:
-            passing, why = _cause(error)
-            kind = SignerUnavailableError if passing else SignerError
-            raise kind(f"{action} on {self._key} failed: {why}") from None
+        except boto.ERRORS as error:
+            failure = boto.failure_of(error, action)
+            if boto.code(error) == "UnsupportedOperationException":
+                failure = Failure(False, f"the key has no public half, and must be {_KEY_SPEC}")
+            raise failure.of_signer(f"{action} on {self._key} failed") from None
 
 
 def _connect(region: str | None) -> "KMSClient":
-    session = boto3.Session(region_name=region)
-    # A client made without credentials would never look for them again.
-    if not session.get_credentials():
-        raise exceptions.NoCredentialsError
-    return session.client("kms", config=_CONFIG)
-
-
-def _cause(error: Exception) -> tuple[bool, str]:
-    """Whether a retry may cure it, and words for it that quote no header."""
-    if isinstance(error, exceptions.ClientError):
-        said, status = error.response["Error"], error.response["ResponseMetadata"]["HTTPStatusCode"]
-        # Past its first line, a refused request signature quotes the session token.
-        code, words = said.get("Code"), (said.get("Message") or "").partition("\n")[0]
-        if code == "UnsupportedOperationException":
-            words = f"the key has no public half, and must be {_KEY_SPEC}"
-        passing = code in _PASSING_CODES or status in (408, 429) or status >= 500
-        return passing, f"{code}: {words}".rstrip(": ")
-    if isinstance(error, exceptions.NoRegionError):
-        return False, "no region is set; add ?region=, or name the key by its ARN"
-    if isinstance(error, exceptions.CredentialRetrievalError):
-        return True, "the AWS credentials did not load"
-    if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
-        if isinstance(error.kwargs.get("error"), ValueError):
-            return False, "an AWS credential holds a character that no header can carry"
-        return True, f"AWS KMS did not answer ({type(error).__name__})"
-    return False, " ".join(str(error).split())
+    return boto.signed_in(region).client("kms", config=_CONFIG)
 
 
 @hookimpl

@@ -8,9 +8,16 @@ from botocore.exceptions import ClientError
 
 from sanning_anchor import Protection, StoreError
 from sanning_anchor_backends.aws import s3_policy
-from sanning_anchor_backends.aws.s3_client import code, explained
+from sanning_anchor_backends.aws.boto import code
+from sanning_anchor_backends.aws.s3_client import explained
 from sanning_anchor_backends.aws.s3_options import Options
-from sanning_anchor_backends.bucket_protections import LINKS_KEPT, links_kept, protection
+from sanning_anchor_backends.bucket_protections import (
+    KEYS_KEPT,
+    LINKS_KEPT,
+    keys_kept,
+    links_kept,
+    protection,
+)
 from sanning_anchor_backends.bucket_url import BucketUrl
 
 if TYPE_CHECKING:
@@ -37,6 +44,11 @@ _SETTINGS = {
         "NoSuchLifecycleConfiguration",
     ),
     "policy": ("get_bucket_policy", "s3:GetBucketPolicy", "NoSuchBucketPolicy"),
+    "replication": (
+        "get_bucket_replication",
+        "s3:GetReplicationConfiguration",
+        "ReplicationConfigurationNotFoundError",
+    ),
     "public": (
         "get_public_access_block",
         "s3:GetBucketPublicAccessBlock",
@@ -52,36 +64,75 @@ _PUBLIC_BLOCKS = (
 _UNREADABLE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 
 
-def ask(client: "S3Client", url: BucketUrl, options: Options) -> list[Protection]:
-    @cache
-    def setting(name: str) -> Answer:
-        call, permission, unset = _SETTINGS[name]
+class Settings:
+    """A bucket's settings, each asked for once."""
+
+    def __init__(self, client: "S3Client", url: BucketUrl) -> None:
+        self._client = client
+        self._url = url
+        self._answer = cache(self._ask)
+
+    def _ask(self, setting: str) -> Answer:
+        call, permission, unset = _SETTINGS[setting]
         with explained("ask", permission):
             try:
-                return dict(getattr(client, call)(Bucket=url.bucket))
+                return dict(getattr(self._client, call)(Bucket=self._url.bucket))
             except ClientError as error:
                 if code(error) != unset:
                     raise
                 return {}
 
-    def line(name: str, source: str, judge: Callable[[str, Answer], Protection]) -> Protection:
+    def _line(
+        self, name: str, setting: str, judge: Callable[[str, Answer], Protection]
+    ) -> Protection:
         try:
-            return judge(name, setting(source))
+            return judge(name, self._answer(setting))
         except StoreError as error:
             return Protection(name, "unknown", str(error))
 
-    days, mode = options.retention_days, options.retention_mode.lower()
-    return [
-        line("versioning", "versioning", _versioning),
-        line("object lock", "lock", _lock),
-        line("default retention", "lock", _default_retention),
-        protection("retention by this URL", days, f"{days} days, {mode}" if days else ""),
-        line("default encryption", "encryption", _encryption),
-        line(LINKS_KEPT, "lifecycle", lambda _, rules: links_kept(url.prefix, _expiring(rules))),
-        line("deletes denied", "policy", partial(s3_policy.deletes_denied, url)),
-        line("overwrites denied", "policy", partial(s3_policy.overwrites_denied, url)),
-        line("public access blocked", "public", _public_access),
-    ]
+    def _deletes_denied(self) -> Protection:
+        return self._line("deletes denied", "policy", partial(s3_policy.deletes_denied, self._url))
+
+    def of_log_store(self, options: Options) -> list[Protection]:
+        url, line = self._url, self._line
+        days, mode = options.retention_days, options.retention_mode.lower()
+        return [
+            line("versioning", "versioning", _versioning),
+            line("object lock", "lock", _lock),
+            line("default retention", "lock", _default_retention),
+            protection("retention by this URL", days, f"{days} days, {mode}" if days else ""),
+            line("default encryption", "encryption", _encryption),
+            line(
+                LINKS_KEPT, "lifecycle", lambda _, rules: links_kept(url.prefix, _expiring(rules))
+            ),
+            self._deletes_denied(),
+            line("overwrites denied", "policy", partial(s3_policy.overwrites_denied, url)),
+            line("public access blocked", "public", _public_access),
+        ]
+
+    def of_key_store(self) -> list[Protection]:
+        url, line = self._url, self._line
+        return [
+            line(KEYS_KEPT, "lifecycle", lambda _, rules: keys_kept(url.prefix, _expiring(rules))),
+            line("not replicated", "replication", _not_replicated),
+            line("default encryption", "encryption", _encryption),
+            line("public access blocked", "public", _public_access),
+        ]
+
+    def obstacle_to_deleting(self) -> str | None:
+        """Raises `DeniedError` if it finds none and may not ask about Object Lock."""
+        if self._deletes_denied().state == "on":
+            return "the bucket policy denies deletes"
+        retention = _default_retention("", self._answer("lock"))
+        if retention.state == "on":
+            return f"Object Lock retains every object of the bucket ({retention.detail})"
+        return None
+
+
+def _not_replicated(name: str, answer: Answer) -> Protection:
+    rules = answer.get("ReplicationConfiguration", {}).get("Rules", [])
+    replicated = any(rule["Status"] == "Enabled" for rule in rules)
+    return protection(name, not replicated, "a replica keeps deleted keys" if replicated else "")
 
 
 def _versioning(name: str, answer: Answer) -> Protection:

@@ -11,14 +11,11 @@ from contextlib import contextmanager
 from functools import partial
 
 import google_crc32c
-from google.api_core.exceptions import GoogleAPICallError
 from google.auth.credentials import AnonymousCredentials
-from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
 from google.cloud.kms_v1 import CryptoKeyVersion, KeyManagementServiceClient
 from google.cloud.kms_v1.services.key_management_service.transports import (
     KeyManagementServiceRestTransport,
 )
-from requests import RequestException
 from requests.adapters import HTTPAdapter
 
 from sanning_anchor import (
@@ -29,6 +26,7 @@ from sanning_anchor import (
     hookimpl,
     raw_public_key,
 )
+from sanning_anchor_backends.google import errors
 from sanning_anchor_backends.url_options import key_and_option
 
 _VERSION = re.compile(
@@ -62,24 +60,26 @@ class CloudKmsSigner:
     def public_key(self) -> bytes:
         if self._public_key is None:
             with self._calling("read the public key of"):
-                said = self._client.get().get_public_key(
+                answer = self._client.get().get_public_key(
                     name=self._version, retry=None, timeout=_TIMEOUT_SECONDS
                 )
-            self._check(said.name, said.pem.encode(), said.pem_crc32c)
-            if said.algorithm != _ED25519:
-                algorithm = getattr(said.algorithm, "name", said.algorithm)
+            self._check(answer.name, answer.pem.encode(), answer.pem_crc32c)
+            if answer.algorithm != _ED25519:
+                algorithm = getattr(answer.algorithm, "name", answer.algorithm)
                 raise SignerError(f"{self._version} is {algorithm}, and must be EC_SIGN_ED25519")
-            self._public_key = raw_public_key(said.pem.encode())
+            self._public_key = raw_public_key(answer.pem.encode())
         return self._public_key
 
     def sign(self, message: bytes) -> bytes:
         request = {"name": self._version, "data": message, "data_crc32c": _crc32c(message)}
         with self._calling("sign with"):
-            said = self._client.get().asymmetric_sign(request, retry=None, timeout=_TIMEOUT_SECONDS)
-        if not said.verified_data_crc32c:
+            answer = self._client.get().asymmetric_sign(
+                request, retry=None, timeout=_TIMEOUT_SECONDS
+            )
+        if not answer.verified_data_crc32c:
             raise SignerUnavailableError("Cloud KMS did not get the message's checksum")
-        self._check(said.name, said.signature, said.signature_crc32c)
-        return said.signature
+        self._check(answer.name, answer.signature, answer.signature_crc32c)
+        return answer.signature
 
     def close(self) -> None:
         if client := self._client.discard():
@@ -95,10 +95,9 @@ class CloudKmsSigner:
     def _calling(self, doing: str) -> Iterator[None]:
         try:
             yield
-        except (GoogleAPICallError, GoogleAuthError, RequestException) as error:
-            passing, why = _cause(error)
-            kind = SignerUnavailableError if passing else SignerError
-            raise kind(f"cannot {doing} {self._version}: {why}") from None
+        except errors.ERRORS as error:
+            failure = errors.failure_of(error, "roles/cloudkms.signerVerifier")
+            raise failure.of_signer(f"cannot {doing} {self._version}") from None
 
 
 def _crc32c(data: bytes) -> int:
@@ -115,21 +114,6 @@ def _connect(endpoint: str) -> KeyManagementServiceClient:
     # The transport keeps ten connections, and offers no other way to keep more.
     transport._session.mount(endpoint, HTTPAdapter(pool_maxsize=_CONNECTIONS))
     return KeyManagementServiceClient(transport=transport)
-
-
-def _cause(error: Exception) -> tuple[bool, str]:
-    """Whether a retry may cure it, and words for it. google-auth's own may quote a private key."""
-    if isinstance(error, GoogleAPICallError):
-        status = int(error.code or 0)
-        words = " ".join(re.sub(r"^[A-Z]+ http\S+: ", "", error.message).split())[:400]
-        garbled = status == 400 and "crc32c" in words
-        return garbled or status in (408, 429, 499) or status >= 500, f"HTTP {status}: {words}"
-    if isinstance(error, DefaultCredentialsError):
-        return False, "no Application Default Credentials could be loaded"
-    if isinstance(error, GoogleAuthError):
-        passing = error.retryable or isinstance(error, TransportError)
-        return passing, f"Google gave no access token for the credentials ({type(error).__name__})"
-    return True, f"Cloud KMS did not answer ({type(error).__name__})"
 
 
 @hookimpl

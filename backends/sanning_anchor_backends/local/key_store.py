@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from functools import partial
 
 from sanning_anchor import Protection
-from sanning_anchor_backends.key_names import KEYS, KEYS_MARKER, MARKER_TEXT, key_of, names_in
+from sanning_anchor_backends.key_names import (
+    KEYS,
+    KEYS_GONE,
+    KEYS_MARKER,
+    MARKER_TEXT,
+    key_of,
+    names_in,
+)
 from sanning_anchor_backends.local.folder import Folder, write_durably
 
 
@@ -16,7 +23,7 @@ class FolderKeyStore:
         self._folder = Folder(path)
 
     def __repr__(self) -> str:
-        return f"FolderKeyStore({self._folder})"
+        return str(self._folder)
 
     def location(self) -> str:
         return self._folder.location()
@@ -26,9 +33,7 @@ class FolderKeyStore:
 
     def protections(self) -> Iterator[Protection]:
         yield from self._folder.access()
-        yield Protection(
-            "deleted keys are gone", "unknown", "a snapshot or backup of the disk keeps them"
-        )
+        yield Protection(KEYS_GONE, "unknown", "a snapshot or backup of the disk keeps them")
 
     def put(self, name: str, key: bytes) -> None:
         self._folder.write(key_of(name), partial(write_durably, data=key))

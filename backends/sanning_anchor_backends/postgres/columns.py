@@ -15,7 +15,7 @@ from sanning_anchor.plugins import (
     tool_of,
 )
 
-BATCH_COLUMNS = ("writer", "batch", "agent_id", "interval_start", "interval_end")
+BATCH_COLUMNS = ("writer", "batch", "agent_id", "interval_start", "interval_end", "label")
 RECORD_COLUMNS = (
     *("event_id", "signed_at", "agent_id", "event_type", "case_id"),
     *("root_run_id", "run_id", "seq", "thread_id", "model", "tool"),
@@ -48,8 +48,15 @@ def selected(column: str) -> str:
 
 
 def batch_cells(batch: Batch) -> tuple[Any, ...]:
-    said = batch.checkpoint
-    return said.writer, said.batch, as_text(said.agent_id), said.interval_start, said.interval_end
+    checkpoint = batch.checkpoint
+    return (
+        checkpoint.writer,
+        checkpoint.batch,
+        as_text(checkpoint.agent_id),
+        checkpoint.interval_start,
+        checkpoint.interval_end,
+        None if checkpoint.checkpoint_version == 1 else batch.label,
+    )
 
 
 def mentions(batch: Batch) -> set[tuple[str, str | None]]:
@@ -57,14 +64,16 @@ def mentions(batch: Batch) -> set[tuple[str, str | None]]:
     return {(kind, as_text(value)) for kind, values in named for value in values}
 
 
-def record_cells(entry: Entry) -> tuple[Any, ...]:
+def record_cells(entry: Entry, batch: Batch) -> tuple[Any, ...]:
     try:
         envelope, record = _decode_envelope(entry.envelope), _decode_record(entry.record)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         # Kept all the same, for verify to judge.
         return (None,) * len(RECORD_COLUMNS)
     run = record.metadata["run"] if is_step(record.event_type, record.metadata) else None
-    if not isinstance(run, dict):
+    # Format 1 had only LangChain's steps, and its rows keep that meaning.
+    is_older = batch.checkpoint.checkpoint_version == 1
+    if not isinstance(run, dict) or (is_older and not record.event_type.startswith("langchain.")):
         run = {}
     seq = run.get("seq")
     model = tool = None

@@ -41,7 +41,7 @@ class Search:
         wanted = [sql for name, sql in conditions.items() if self.parameters.get(name) is not None]
         return " and ".join(wanted) or "true"
 
-    def batches(self) -> str:
+    def batches(self, has_labels: bool) -> str:
         """Starts with its key, to be paged in each writer's own order."""
         mentioned = f"(writer, batch) in (select writer, batch from {self._schema}.mentions where"
         where = self._where(
@@ -53,7 +53,8 @@ class Search:
             f"interval_end <= %(end)s::timestamptz + interval '{MAX_SPAN_SECONDS} seconds'",
         )
         return f"""
-            select writer, batch, {selected("interval_start")}, {selected("interval_end")}
+            select writer, batch, {selected("interval_start")}, {selected("interval_end")},
+                {"label" if has_labels else "null"}
             from {self._schema}.batches where {where}
         """
 

@@ -7,7 +7,7 @@ the server's refusal, and an exiting interpreter may not start them.
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from sanning_anchor_backends.postgres.address import Address
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
+Parameters = Sequence[Any] | Mapping[str, Any]
 Connection = psycopg.Connection[Row]
 
 MAX_CONNECTIONS = 8
@@ -74,6 +75,9 @@ class Pool:
         finally:
             self._turns.release()
 
+    def rows(self, query: str, parameters: Parameters) -> list[Row]:
+        return self.run(lambda each: each.execute(query, parameters, binary=True).fetchall())
+
     def _take(self) -> Connection | None:
         with suppress(IndexError):
             return self._idle.pop()
@@ -85,12 +89,24 @@ class Pool:
         return psycopg.connect(autocommit=True, prepare_threshold=None, **given)
 
     def _use(self, connection: Connection, action: Callable[[Connection], T]) -> T:
+        sources: list[str | None] = []
+
+        def note(notice: psycopg.errors.Diagnostic) -> None:
+            sources.append(notice.source_function)
+
+        connection.add_notice_handler(note)
         try:
             result = action(connection)
+            # A cancelled wait for the standby is only a warning, and the commit reports success.
+            if "SyncRepWaitForLSN" in sources:
+                raise StoreUnavailableError(
+                    f"{self._address.shown}: no standby confirmed the write"
+                )
         except BaseException:
             # Also one that still works: after a failover it leads to the old primary.
             connection.close()
             raise
+        connection.remove_notice_handler(note)
         self._idle.append(connection)
         return result
 

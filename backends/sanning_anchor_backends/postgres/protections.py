@@ -1,15 +1,19 @@
 """What `doctor` shows. Everything here only reads the catalogue."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from sanning_anchor import Protection, StoreError
+from sanning_anchor_backends.key_names import KEYS_GONE
 from sanning_anchor_backends.postgres import schema
 from sanning_anchor_backends.postgres.address import Address
 from sanning_anchor_backends.postgres.pool import Connection, Pool
 
 Answer = tuple[bool | None, str]
 """Whether it holds, or None if that cannot be told, and the detail."""
+Question = Callable[..., Answer]
+"""Takes a connection and the address."""
 
 _NO_STORE: Answer = (None, "there is no store here yet")
 _BEFORE_UPDATE_DELETE_TRUNCATE = 2 | 16 | 8 | 32
@@ -33,7 +37,7 @@ def _triggers(connection: Connection, address: Address) -> Answer:
     )
     if not bodies:
         return _NO_STORE
-    ours = "".join(schema.migrations())
+    ours = "".join(schema.EVIDENCE.migrations)
     bare = [name for name in schema.EVIDENCE_TABLES if f"$${bodies.get(name)}$$" not in ours]
     if bare:
         return False, f"missing, disabled or altered on {', '.join(bare)}"
@@ -72,10 +76,12 @@ def _not_owner(connection: Connection, address: Address) -> Answer:
     return True, "it is neither an owner nor a superuser"
 
 
-def _writable(connection: Connection, address: Address) -> Answer:
-    if not schema.version(connection, address):
+def _writable(tables: schema.Tables, connection: Connection, address: Address) -> Answer:
+    if not (version := tables.version(connection, address)):
         return _NO_STORE
-    if lacking := schema.missing_rights(connection, address):
+    if version < tables.latest and _not_owner(connection, address)[0]:
+        return False, "the tables need upgrading: open the store once as the owner"
+    if lacking := tables.missing_rights(connection, address):
         return False, f"it lacks {' and '.join(lacking)}"
     return True, connection.info.user
 
@@ -90,25 +96,74 @@ def _fsync(connection: Connection, address: Address) -> Answer:
     return setting == "on", "" if setting == "on" else "a power cut can lose or damage records"
 
 
-_QUESTIONS: dict[str, Callable[[Connection, Address], Answer]] = {
-    "writable by this role": _writable,
-    "write-once triggers": _triggers,
-    "this role cannot change rows": _cannot_change,
-    "this role cannot lift the triggers": _not_owner,
+def _replication(connection: Connection, address: Address) -> Answer:
+    ((names, standbys),) = connection.execute(
+        "select current_setting('synchronous_standby_names'), count(*) from pg_stat_replication"
+    )
+    if names and not standbys:
+        return True, f"{names}; no standby is connected, so writes wait"
+    if names:
+        return True, names
+    if standbys:
+        return False, "a failover can lose the last writes of a process that has ended"
+    return False, "no standby is connected"
+
+
+def _keys_gone(connection: Connection, address: Address) -> Answer:
+    ((archived,),) = connection.execute("select current_setting('archive_mode') <> 'off'")
+    if archived:
+        return False, "the archived write-ahead log keeps them for as long as it is kept"
+    return None, "backups keep them, and so do the server's files until their space is reused"
+
+
+def _cannot_read_keys(connection: Connection, address: Address) -> Answer:
+    rights = connection.execute(
+        "select has_column_privilege(tables.oid, 'key', 'SELECT'), "
+        f"has_table_privilege(tables.oid, 'DELETE') from {schema.TABLES}",
+        {"schema": address.schema, "tables": ["keys"]},
+    ).fetchone()
+    if rights is None:
+        return _NO_STORE
+    held = [name for name, has in zip(("SELECT", "DELETE"), rights, strict=True) if has]
+    return not held, f"it holds {' and '.join(held)}" if held else ""
+
+
+_OF_SERVER: dict[str, Question] = {
     "TLS": _tls,
     "fsync": _fsync,
+    "synchronous replication": _replication,
 }
 
 
-def _ask(pool: Pool, address: Address, name: str) -> Protection:
-    try:
-        holds, detail = pool.run(lambda connection: _QUESTIONS[name](connection, address))
-    except StoreError as error:
-        holds, detail = None, f"could not ask: {error}"
-    return Protection(name, "unknown" if holds is None else "on" if holds else "off", detail)
-
-
-def protections(pool: Pool, address: Address) -> list[Protection]:
+def _ask(
+    pool: Pool, address: Address, tables: schema.Tables, questions: dict[str, Question]
+) -> list[Protection]:
     """Raises `StoreError` if the store cannot be reached, is denied, or is too new."""
-    pool.run(lambda connection: schema.version(connection, address))
-    return [_ask(pool, address, name) for name in _QUESTIONS]
+    pool.run(partial(tables.version, address=address))
+    lines = []
+    questions = {"writable by this role": partial(_writable, tables), **questions, **_OF_SERVER}
+    for name, question in questions.items():
+        try:
+            holds, detail = pool.run(partial(question, address=address))
+        except StoreError as error:
+            holds, detail = None, f"could not ask: {error}"
+        state: Literal["on", "off"] = "on" if holds else "off"
+        lines.append(Protection(name, "unknown" if holds is None else state, detail))
+    return lines
+
+
+def of_log_store(pool: Pool, address: Address) -> list[Protection]:
+    questions: dict[str, Question] = {
+        "write-once triggers": _triggers,
+        "this role cannot change rows": _cannot_change,
+        "this role cannot lift the triggers": _not_owner,
+    }
+    return _ask(pool, address, schema.EVIDENCE, questions)
+
+
+def of_key_store(pool: Pool, address: Address) -> list[Protection]:
+    questions: dict[str, Question] = {
+        KEYS_GONE: _keys_gone,
+        "this role cannot read or delete keys": _cannot_read_keys,
+    }
+    return _ask(pool, address, schema.KEYS, questions)

@@ -2,43 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from sanning_anchor import Batch, BatchRef, DamagedError, Depth, Entry
 from sanning_anchor.plugins import Signed, unpack_contents
 from sanning_anchor_backends.postgres import columns
-from sanning_anchor_backends.postgres.columns import BATCH_COLUMNS, RECORD_COLUMNS, selected
+from sanning_anchor_backends.postgres.columns import RECORD_COLUMNS, selected
 from sanning_anchor_backends.postgres.pool import Connection, Row
-
-
-@cache
-def _queries(schema: str, depth: Depth) -> tuple[str, str]:
-    of_batch = "where writer = %(writer)s and batch = %(number)s"
-    batch = f"""
-        select {", ".join(map(selected, BATCH_COLUMNS))}, checkpoint, signature, batch_index,
-            {"contents" if depth == Depth.CONTENTS else "null"}, kinds, names
-        from "{schema}".batches, (
-            select array_agg(kind) as kinds, array_agg(value) as names
-            from "{schema}".mentions {of_batch}
-        ) as mentioned
-        {of_batch}
-    """
-    records = f"""
-        select position, envelope, record, {", ".join(map(selected, RECORD_COLUMNS))}
-        from "{schema}".records {of_batch} order by position
-    """
-    return batch, records
-
-
-def fetch(
-    connection: Connection, schema: str, ref: BatchRef, depth: Depth
-) -> tuple[list[Row], list[Row]]:
-    """The batch's rows in `batches` and in `records`."""
-    batch_query, records_query = _queries(schema, depth)
-    run = partial(connection.execute, params=ref._asdict(), binary=True)
-    # Not pipelined: psycopg then logs a warning of its own beside each error.
-    batches = run(batch_query).fetchall()
-    return batches, run(records_query).fetchall() if depth >= Depth.RECORDS else []
 
 
 def _disagreements(
@@ -61,8 +31,9 @@ def _mention_problems(held: set[tuple[str, str | None]], batch: Batch) -> Iterat
 
 
 def _entries(
-    rows: list[Row], packed: bytes | None, count: int, problems: list[str]
+    rows: list[Row], packed: bytes | None, batch: Batch, problems: list[str]
 ) -> Iterator[Entry]:
+    count = batch.checkpoint.leaf_count
     contents = {} if packed is None else dict(enumerate(unpack_contents(packed, count)))
     positions = [row[0] for row in rows]
     if len(positions) != count or positions != list(range(count)):
@@ -72,24 +43,59 @@ def _entries(
         )
     for row in rows:
         entry = Entry(row[1] or b"", row[2] or b"", contents.get(row[0]))
-        if row[3:] != (signed := columns.record_cells(entry)):
+        if row[3:] != (signed := columns.record_cells(entry, batch)):
             place = f"its row at position {row[0]} of records"
             problems += _disagreements(place, RECORD_COLUMNS, row[3:], signed)
         yield entry
 
 
-def batch_from(rows: list[Row], records: list[Row], depth: Depth) -> Batch:
-    if len(rows) != 1:
-        raise DamagedError(f"it has {len(rows)} rows in the table batches")
-    cells, rest = rows[0][: len(BATCH_COLUMNS)], rows[0][len(BATCH_COLUMNS) :]
-    body, signature, index, packed, kinds, values = rest
-    entries: list[Entry] = []
-    problems: list[str] = []
-    batch = Batch(Signed(body or b"", signature or b""), index or b"", entries, problems)
-    signed = columns.batch_cells(batch)
-    problems += _disagreements("its row of batches", BATCH_COLUMNS, cells, signed)
-    problems += _mention_problems(set(zip(kinds or (), values or (), strict=True)), batch)
-    if depth >= Depth.RECORDS:
-        packed = (packed or b"") if depth == Depth.CONTENTS else None
-        entries += _entries(records, packed, batch.checkpoint.leaf_count, problems)
-    return batch
+class Query(NamedTuple):
+    """How to read a batch."""
+
+    schema: str
+    batch_columns: tuple[str, ...]
+    """Those of `BATCH_COLUMNS` that this version of the schema has."""
+    depth: Depth
+
+    def fetch(self, connection: Connection, ref: BatchRef) -> tuple[list[Row], list[Row]]:
+        """The batch's rows in `batches` and in `records`."""
+        batch_sql, records_sql = _sql(self)
+        run = partial(connection.execute, params=ref._asdict(), binary=True)
+        # Not pipelined: psycopg then logs a warning of its own beside each error.
+        batches = run(batch_sql).fetchall()
+        return batches, run(records_sql).fetchall() if self.depth >= Depth.RECORDS else []
+
+    def batch_from(self, rows: list[Row], records: list[Row]) -> Batch:
+        if len(rows) != 1:
+            raise DamagedError(f"it has {len(rows)} rows in the table batches")
+        *cells, body, signature, index, packed, kinds, values = rows[0]
+        entries: list[Entry] = []
+        problems: list[str] = []
+        batch = Batch(Signed(body or b"", signature or b""), index or b"", entries, problems)
+        signed = columns.batch_cells(batch)[: len(cells)]
+        problems += _disagreements("its row of batches", self.batch_columns, cells, signed)
+        problems += _mention_problems(set(zip(kinds or (), values or (), strict=True)), batch)
+        if self.depth >= Depth.RECORDS:
+            packed = (packed or b"") if self.depth == Depth.CONTENTS else None
+            entries += _entries(records, packed, batch, problems)
+        return batch
+
+
+@cache
+def _sql(query: Query) -> tuple[str, str]:
+    schema, batch_columns, depth = query
+    of_batch = "where writer = %(writer)s and batch = %(number)s"
+    batch = f"""
+        select {", ".join(map(selected, batch_columns))}, checkpoint, signature, batch_index,
+            {"contents" if depth == Depth.CONTENTS else "null"}, kinds, names
+        from "{schema}".batches, (
+            select array_agg(kind) as kinds, array_agg(value) as names
+            from "{schema}".mentions {of_batch}
+        ) as mentioned
+        {of_batch}
+    """
+    records = f"""
+        select position, envelope, record, {", ".join(map(selected, RECORD_COLUMNS))}
+        from "{schema}".records {of_batch} order by position
+    """
+    return batch, records

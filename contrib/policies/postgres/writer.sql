@@ -7,5 +7,15 @@ grant usage on schema :"schema" to :"role";
 grant select on sanning_migrations to :"role";
 -- A retry reads what is there, to tell its own earlier write from another's.
 grant insert, select on batches, mentions, records, links to :"role";
-grant execute on function append_batch, create_link, commit_durably to :"role";
+grant execute on function
+    append_batch(text, bigint, text, timestamptz, timestamptz,
+                 text, bytea, bytea, bytea, bytea, jsonb, jsonb, bytea[], bytea[]),
+    place_link, commit_durably, await_earlier_commits
+    to :"role";
+-- What writers of release 0.1 call.
+grant execute on function
+    append_batch(text, bigint, text, timestamptz, timestamptz,
+                 bytea, bytea, bytea, bytea, jsonb, jsonb, bytea[], bytea[]),
+    create_link
+    to :"role";
 commit;

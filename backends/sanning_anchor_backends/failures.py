@@ -1,0 +1,37 @@
+"""A vendor's failure, sorted, on its way to becoming one of our errors."""
+
+from typing import NamedTuple
+
+from sanning_anchor import (
+    SignerError,
+    SignerUnavailableError,
+    StoreError,
+    StoreUnavailableError,
+    redact,
+)
+
+
+class DeniedError(StoreError):
+    """The store works, and does not allow or offer this call."""
+
+
+class Failure(NamedTuple):
+    passing: bool
+    """Whether a retry may cure it."""
+    cause: str
+    denied: bool = False
+
+    def of_store(self, doing: str) -> StoreError:
+        lasting = DeniedError if self.denied else StoreError
+        return (StoreUnavailableError if self.passing else lasting)(self._line(doing))
+
+    def of_signer(self, doing: str) -> SignerError:
+        return (SignerUnavailableError if self.passing else SignerError)(self._line(doing))
+
+    def _line(self, doing: str) -> str:
+        return f"{doing}: {redact(' '.join(self.cause.split()))}"
+
+
+def is_passing_status(status: int) -> bool:
+    """Whether an HTTP status is a timeout, throttling or a server's fault."""
+    return status in (408, 429, 499) or (status >= 500 and status != 501)

@@ -1,0 +1,11 @@
+-- Lets a role add keys. It cannot read or delete one. Run it as the owner:
+--   psql URL -v role=key_writer -v schema=keys -f key_writer.sql
+\set ON_ERROR_STOP on
+begin;
+set local search_path = :"schema";
+grant usage on schema :"schema" to :"role";
+grant select on sanning_key_migrations to :"role";
+grant insert on keys to :"role";
+grant select on deleted_keys to :"role";
+grant execute on function put_key, commit_keys_durably to :"role";
+commit;
