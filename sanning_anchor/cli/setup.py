@@ -60,11 +60,17 @@ def _print_diagnosis(found: "Diagnosis") -> None:
 
 
 @click.command()
-@click.argument("urls", metavar="URL...", nargs=-1, required=True)
+@click.argument("urls", metavar="URL...", nargs=-1)
+@click.option(
+    "--key-store", "key_stores", metavar="URL", multiple=True, help="A key store to examine."
+)
 @options.as_json
-def doctor(urls: tuple[str, ...], as_json: bool) -> int:
+def doctor(urls: tuple[str, ...], key_stores: tuple[str, ...], as_json: bool) -> int:
     """Say whether a store, signer or witness works, and what protects it. Writes nothing."""
+    if not (urls or key_stores):
+        raise click.UsageError("Give a URL, or --key-store URL.")
     diagnoses = [api.doctor(url) for url in urls]
+    diagnoses += [api.doctor(url, key_store=True) for url in key_stores]
     if as_json:
         print_json({"results": [each.as_json() for each in diagnoses]})
     else:

@@ -4,12 +4,13 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from sanning_anchor._support.redaction import MASK, describe, looks_like_a_key, redact
 from sanning_anchor._support.user_input import local_path
-from sanning_anchor.errors import ConfigurationError, UsageError
+from sanning_anchor.errors import AnchorError, ConfigurationError, UsageError
 from sanning_anchor.formats.statement import message_for
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import Protection, Selection
@@ -22,6 +23,8 @@ _KEY_SUFFIXES = (".key", ".pem")
 
 @dataclass
 class Diagnosis:
+    """What `doctor` found. A field that does not apply to its `role` is None."""
+
     url: str
     """With any secret masked."""
     role: str = "unknown"
@@ -53,12 +56,12 @@ def _examine_signer(url: str, found: Diagnosis) -> None:
     with loading.closing_if_opened(loading.open_signer(url), url) as signer:
         found.public_key = Key(signer).public_key
         found.latency_ms = _latency_ms(lambda: signer.sign(message_for("probe", b"")), _SAMPLES)
-        found.protections += loading.call_optional(signer, "protections") or ()
+        found.protections += loading.protections_of(signer)
 
 
 def _examine_store(url: str, found: Diagnosis) -> None:
     with open_existing(url, may_be_empty=True) as store:
-        found.protections += loading.call_optional(store.logs, "protections") or ()
+        found.protections += loading.protections_of(store.logs)
         try:
             found.holds_batches = any(store.logs.find(Selection()))
         except UsageError:
@@ -68,7 +71,23 @@ def _examine_store(url: str, found: Diagnosis) -> None:
 def _examine_chain_store(url: str, found: Diagnosis) -> None:
     with loading.closing_if_opened(loading.open_chain_store(url), url) as store:
         found.latency_ms = _latency_ms(lambda: store.head("doctor/none"), 1)
-        found.protections += loading.call_optional(store, "protections") or ()
+        found.protections += loading.protections_of(store)
+
+
+def _examine_key_store(url: str, found: Diagnosis) -> None:
+    with loading.closing_if_opened(loading.open_key_store(url), url) as store:
+        found.protections += loading.protections_of(store)
+
+
+def _holds_keys(url: str) -> bool:
+    if "key store" not in loading.roles(url):
+        return False
+    with (
+        suppress(AnchorError),
+        loading.closing_if_opened(loading.open_key_store(url), url) as store,
+    ):
+        return any(store.names(""))
+    return False
 
 
 def _examine_witness(url: str, found: Diagnosis) -> None:
@@ -79,6 +98,7 @@ def _examine_witness(url: str, found: Diagnosis) -> None:
 _EXAMINERS = {
     "log store": _examine_store,
     "chain store": _examine_chain_store,
+    "key store": _examine_key_store,
     "signer": _examine_signer,
     "witness": _examine_witness,
 }
@@ -95,15 +115,25 @@ def _role(url: str) -> str:
     return roles[0]
 
 
-def doctor(url: loading.Location) -> Diagnosis:
-    """Never raises: what goes wrong is the diagnosis's `error`."""
+def doctor(url: loading.Location, *, key_store: bool = False) -> Diagnosis:
+    """Says whether a store, signer or witness works, and what protects it.
+
+    Args:
+        url: Its path or URL.
+        key_store: Examine it as a key store. One that holds keys and no batches is so anyway.
+
+    Returns:
+        The diagnosis. Nothing is raised: what goes wrong is its `error`.
+    """
     url = os.fspath(url)
     if "://" not in url and looks_like_a_key(url) and not os.path.exists(url):
         return Diagnosis(MASK, error="that looks like a private key; give its file or env://NAME")
     found = Diagnosis(redact(url))
     try:
-        found.role = _role(url)
+        found.role = "key store" if key_store else _role(url)
         _EXAMINERS[found.role](url, found)
+        if found.holds_batches is False and _holds_keys(url):
+            return doctor(url, key_store=True)
     except Exception as error:
         found.error = describe(error)
     return found

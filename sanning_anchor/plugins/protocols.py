@@ -147,7 +147,10 @@ class KeyStore(Protocol):
     """
 
     def put(self, name: str, key: bytes) -> None:
-        """Stores `key` durably. If `name` has a key already, that key stays."""
+        """Stores `key` durably. If `name` has had a key before, this may change nothing.
+
+        A key is never replaced.
+        """
 
     def get(self, name: str) -> bytes | None:
         """Returns the key, or None if there is none."""

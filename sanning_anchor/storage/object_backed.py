@@ -118,6 +118,8 @@ class ObjectBackedStore:
 
     def links_between(self, chain: str, first: int, last: int | None) -> Iterator[Link]:
         start = object_names.link_key(chain, first)
+        if first == last and (data := self.objects.get(start, None, MAX_LINK_BYTES)) is not None:
+            return iter([Link(chain, first, data)])
         stop = "" if last is None else object_names.link_key(chain, last)
         listed = (
             each

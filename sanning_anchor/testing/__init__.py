@@ -9,17 +9,21 @@ Subclass a kit in a pytest file and give it the one fixture that it names:
 """
 
 from sanning_anchor.testing.chain_store_kit import ChainStoreConformance
+from sanning_anchor.testing.key_store_kit import KeyStoreConformance
 from sanning_anchor.testing.log_store_kit import LogStoreConformance
 from sanning_anchor.testing.memory import MemoryKeyStore, MemoryObjects, MemoryStore
 from sanning_anchor.testing.samples import SampleWriter
 from sanning_anchor.testing.signer_kit import SignerConformance
+from sanning_anchor.testing.witness_kit import WitnessConformance
 
 __all__ = [
     "ChainStoreConformance",
+    "KeyStoreConformance",
     "LogStoreConformance",
     "MemoryKeyStore",
     "MemoryObjects",
     "MemoryStore",
     "SampleWriter",
     "SignerConformance",
+    "WitnessConformance",
 ]

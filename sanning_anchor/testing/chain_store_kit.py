@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from sanning_anchor.plugins.protocols import ChainStore, Link
+from sanning_anchor.plugins.protocols import ChainStore, Drainable, Link, SeekableChainStore
 from sanning_anchor.testing.samples import race
 
 
@@ -58,11 +58,48 @@ class ChainStoreConformance:
         assert {link.chain for link in chain_store.links("a_b/")} == set(names[:3])
         assert {link.chain for link in chain_store.links("a_b/cd")} == {"a_b/cd"}
 
+    def test_a_seekable_store_reads_parts_of_chains(self, chain_store: ChainStore) -> None:
+        """A store need not be a `SeekableChainStore`."""
+        if isinstance(chain_store, SeekableChainStore):
+            assert not list(chain_store.first_words())
+            names = ("a/leases", "a/leases/more", "a/leases-2", "a-b/c", "a0/c", "b/c/d")
+            for name in names:
+                for number in range(4):
+                    assert chain_store.create(Link(name, number, name.encode()))
+            assert sorted(chain_store.first_words()) == ["a", "a-b", "a0", "b"]
+            for name in ("a/leases", "b/c/d"):
+                links = [Link(name, number, name.encode()) for number in range(4)]
+                for first, last in (
+                    (0, None),
+                    (1, 2),
+                    (2, 2),
+                    (3, None),
+                    (2, 9),
+                    (4, 4),
+                    (5, None),
+                ):
+                    wanted = links[first : None if last is None else last + 1]
+                    assert sorted(chain_store.links_between(name, first, last)) == wanted
+
+    def test_a_drainable_store_removes_only_that_link(self, chain_store: ChainStore) -> None:
+        """A store need not be `Drainable`."""
+        if isinstance(chain_store, Drainable):
+            links = [Link("a/b", 0, b"x"), Link("a/c", 0, b"x"), Link("a/c", 1, b"x")]
+            for link in links:
+                assert chain_store.create(link)
+            for link in (links[0], links[0], links[2]):
+                chain_store.remove_link(link)
+                chain_store.tidy()
+            assert list(chain_store.links()) == [links[1]]
+            assert chain_store.create(links[0])
+
     def test_a_chain_longer_than_a_page(self, chain_store: ChainStore) -> None:
         links = [Link("a/long", number, b"%d" % number) for number in range(self.many)]
         next_chain = Link("a/short", 0, b"on the last page")
         for link in (*links, next_chain):
             assert chain_store.create(link)
         assert sorted(chain_store.links("a/")) == [*links, next_chain]
+        if isinstance(chain_store, SeekableChainStore):
+            assert sorted(chain_store.links_between("a/long", 1, None)) == links[1:]
         for known in (0, 1, 10, self.many - 1, self.many):
             assert chain_store.head("a/long", known) == links[-1]

@@ -10,10 +10,10 @@ from dataclasses import replace
 import msgspec
 
 from sanning_anchor._support.retrying import Dependency, until
-from sanning_anchor.errors import StoreError, StoreUnavailableError
+from sanning_anchor.errors import DamagedError, StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.statement import Signed
-from sanning_anchor.plugins.protocols import Depth, LogStore, Selection
+from sanning_anchor.plugins.protocols import Depth, Drainable, LogStore, Selection
 from sanning_anchor.testing.samples import SampleWriter, race
 
 ODD_CONTENTS = (
@@ -80,6 +80,40 @@ class LogStoreConformance:
         said = batch.checkpoint
         assert ref[1:5] == (said.writer, said.batch, said.interval_start, said.interval_end)
         assert ref.problem is None
+
+    def test_a_listed_label_is_the_batchs_own(self, log_store: LogStore) -> None:
+        """A store need not list labels."""
+        batch = SampleWriter().batch(run_id=str(uuid.uuid4()), case_id="4471")
+        log_store.append(batch)
+        (ref,) = log_store.find(Selection())
+        assert ref.label in (None, batch.label)
+
+    def test_a_batch_that_is_not_there_is_damage(self, log_store: LogStore) -> None:
+        log_store.append(SampleWriter().batch())
+        (ref,) = log_store.find(Selection())
+        absent = ref._replace(name=ref.name + "0", number=10, version=None)
+        for depth in Depth:
+            try:
+                log_store.read(absent, depth)
+            except DamagedError:
+                continue
+            except Exception as error:
+                raise AssertionError(f"verify needs a DamagedError, and got {error!r}") from None
+            raise AssertionError("a batch that was never stored was read")
+
+    def test_a_drainable_store_removes_only_that_batch(self, log_store: LogStore) -> None:
+        """A store need not be `Drainable`."""
+        if isinstance(log_store, Drainable):
+            writer = SampleWriter()
+            first, second, third = (writer.batch() for _ in range(3))
+            log_store.append(first)
+            (ref,) = log_store.find(Selection())
+            log_store.append(second)
+            for _ in range(2):
+                log_store.remove_batch(ref)
+                log_store.tidy()
+            log_store.append(third)
+            _assert_same(_stored(log_store), [second, third])
 
     def test_shallow_reads_leave_content_out(self, log_store: LogStore) -> None:
         batch = SampleWriter().batch([b"{}"] * 400)

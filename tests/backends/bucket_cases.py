@@ -54,7 +54,7 @@ def assert_verified(url, records):
 def refusal(url, secret="never shown"):
     """The one line with which an anchorer refuses to start."""
     with pytest.raises(ConfigurationError) as caught:
-        anchorer_on(url)
+        anchorer_on(url, timeout=2)
     assert secret not in "".join(traceback.format_exception(caught.value))
     assert "\n" not in str(caught.value)
     return str(caught.value)
@@ -128,7 +128,7 @@ class BucketCases:
         url = site.url_of_missing_bucket
         assert refusal(url).endswith("no-such-bucket/trail: the bucket does not exist")
         store = open_log_store(url)
-        for ask in (store.marker, store.protections, lambda: list(store.links())):
+        for ask in (lambda: store.head("a/b"), store.protections, lambda: list(store.links())):
             with pytest.raises(StoreError, match="the bucket does not exist") as caught:
                 ask()
             assert not isinstance(caught.value, StoreUnavailableError)

@@ -105,9 +105,10 @@ def test_the_shipped_roles(bucket, url, tmp_path):
     record(tmp_path / "spool")
     assert sanning_anchor.copy(tmp_path / "spool", url).copied
     record(url)
-    found = states(url)
-    assert found.pop("this identity cannot delete or overwrite") == "on"
-    assert set(found.values()) == {"unknown"}
+    assert states(url)["this identity cannot delete or overwrite"] == "on"
+    assert states(url)["versioning"] == "on"
+    bucket.permissions.remove("storage.buckets.get")
+    assert states(url)["versioning"] == "unknown"
 
     bucket.permissions = role("reader")
     assert_verified(url, 6)
@@ -185,6 +186,7 @@ def test_a_bare_bucket(gcs_server):
 
 def test_a_locked_and_encrypted_bucket(bucket, url):
     bucket.settings.update(
+        versioning={"enabled": False},
         retentionPolicy={"retentionPeriod": "2592000", "isLocked": True},
         encryption={"defaultKmsKeyName": KMS_KEY},
         iamConfiguration={"publicAccessPrevention": "enforced"},
@@ -195,6 +197,8 @@ def test_a_locked_and_encrypted_bucket(bucket, url):
         ("default encryption", "on", KMS_KEY),
         ("public access blocked", "on", ""),
     }
+    bucket.settings["versioning"]["enabled"] = True
+    assert "can still be made noncurrent" in str(open_log_store(url).protections())
 
 
 @pytest.mark.parametrize(

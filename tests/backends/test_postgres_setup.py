@@ -43,7 +43,7 @@ ODD_PASSWORDS = [
 def refusal(url):
     """The one line with which an anchorer refuses to start."""
     with pytest.raises(ConfigurationError) as raised:
-        anchorer_on(url)
+        anchorer_on(url, timeout=2)
     shown = "".join(traceback.format_exception(raised.value))
     assert "hun" not in shown
     assert "ter2" not in shown
@@ -182,22 +182,7 @@ def test_sixteen_processes_migrate_at_once(postgres_url, isolation):
     for racer in racers:
         racer.join()
     assert [racer.exitcode for racer in racers] == [0] * 16
-    assert sql(postgres_url, "table sanning_anchor.sanning_migrations") == [(1,), (2,)]
-
-
-def test_an_older_schema_is_upgraded_by_a_writer_only(postgres_url, postgres_store):
-    postgres_store.append(SampleWriter().batch())
-    sql(
-        postgres_url,
-        "set search_path = sanning_anchor; drop function append_batch, create_link, commit_durably;"
-        "alter table sanning_migrations disable trigger all;"
-        "delete from sanning_migrations where version = 2",
-    )
-    assert len(found(postgres_url)) == 1
-    assert sql(postgres_url, "table sanning_anchor.sanning_migrations") == [(1,)]
-    with closing(open_log_store(postgres_url)) as store:
-        store.append(SampleWriter().batch())
-    assert len(found(postgres_url)) == 2
+    assert sql(postgres_url, "table sanning_anchor.sanning_migrations") == [(1,), (2,), (3,)]
 
 
 def test_a_newer_schema_is_refused(postgres_url, postgres_store):
@@ -241,7 +226,7 @@ def test_a_pickled_store_reads_in_another_process(postgres_store):
 
 def test_protections_of_each_role(postgres_url, postgres_store):
     role, url = granted(postgres_url, "writer")
-    sound = dict.fromkeys(states(url), "on") | {"TLS": "off"}
+    sound = dict.fromkeys(states(url), "on") | {"TLS": "off", "synchronous replication": "off"}
     assert states(url) == sound
     assert states(granted(postgres_url, "reader")[1]) == sound | {"writable by this role": "off"}
     assert states(postgres_url) == sound | {

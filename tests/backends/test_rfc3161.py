@@ -10,7 +10,7 @@ from cryptography import x509
 
 from sanning_anchor import ConfigurationError, UsageError, WitnessError, open_witness
 from sanning_anchor.formats.links import parse_link
-from sanning_anchor.testing import MemoryStore
+from sanning_anchor.testing import MemoryStore, WitnessConformance
 from sanning_anchor_backends import rfc3161
 from sanning_anchor_backends.rfc3161 import check_timestamp
 from tests.support.authority import Authority, authority
@@ -30,6 +30,16 @@ def tsa(tmp_path):
 @pytest.fixture
 def token(tsa):
     return open_witness(tsa.url).timestamp(MESSAGE)
+
+
+class TestAuthority(WitnessConformance):
+    @pytest.fixture
+    def witness(self, tsa):
+        return open_witness(tsa.url)
+
+    @pytest.fixture
+    def roots(self, tsa):
+        return tsa.root.read_bytes()
 
 
 def statement(token):

@@ -163,7 +163,7 @@ def test_credentials_that_appear_later_are_used(site, monkeypatch):
         with pytest.raises(StoreError, match="no AWS credentials were found"):
             store.prepare()
     store.prepare()
-    assert store.marker()
+    assert store.objects.get("sanning-anchor.json")
 
 
 def test_a_server_restart_loses_nothing(minio_server):

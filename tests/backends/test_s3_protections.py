@@ -88,7 +88,10 @@ def test_a_reader_that_may_not_list_versions_gets_no_verdict(minio_server, bucke
 
 
 def test_what_may_not_be_asked_is_unknown(minio_server, bucket, become):
+    as_administrator = states(minio_server.url(bucket))
     become(policy("writer", bucket))
+    assert states(minio_server.url(bucket)) == as_administrator
+    become(policy("writer", bucket, without=("AwsOnly", "Doctor")))
     found = {each.name: each for each in open_log_store(minio_server.url(bucket)).protections()}
     assert [name for name, each in found.items() if each.state != "unknown"] == [
         "versions can be listed",

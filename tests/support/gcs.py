@@ -63,6 +63,9 @@ class _Api(Handler):
                 elif collection == "iam":
                     asked = [value for key, value in parse_qsl(url.query) if key == "permissions"]
                     reply = _json({"permissions": sorted(bucket.permissions & set(asked))})
+                elif self.command == "DELETE":
+                    bucket.delete_generation(unquote(item), query["generation"])
+                    reply = 204, b""
                 elif item:
                     reply = _json(bucket.read(unquote(item), query.get("generation")).resource())
                 else:
@@ -74,11 +77,13 @@ class _Api(Handler):
                 reply = status, message.encode(), "text/html"
         self.reply(*reply)
 
-    do_GET = do_POST = do_PUT = answer
+    do_DELETE = do_GET = do_POST = do_PUT = answer
 
     def upload(self, bucket, query, body):
         uploads = self.server.state.uploads
         if "upload_id" in query:
+            if query["upload_id"] not in uploads:
+                raise Refusal(404, "No such upload.")
             query, metadata, received = uploads[query["upload_id"]]
             received += body
             if self.headers["Content-Range"].rpartition("/")[2] != str(len(received)):

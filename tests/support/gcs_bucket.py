@@ -72,6 +72,13 @@ class Bucket:
         elif live := self.live(name):
             live.deleted = _now()
 
+    def delete_generation(self, name, generation):
+        self._require("storage.objects.delete")
+        left = [each for each in self.objects.get(name, []) if str(each.generation) != generation]
+        if left == self.objects.get(name, []):
+            raise Refusal(404, f"No such object: {self.name}/{name}")
+        self.objects[name] = left
+
     def replace(self, name, data, kms_key=None):
         self.delete(name)
         self.objects.setdefault(name, []).append(Generation(name, data, kms_key))
@@ -116,6 +123,10 @@ class Bucket:
             if (name, each.generation) > (after, int(generation))
             and (query.get("versions", "").lower() == "true" or not each.deleted)
         )
+        if query.get("delimiter"):
+            level = len(query.get("prefix", ""))
+            folders = {name[: name.find("/", level) + 1] for name, *_ in listed}
+            return {"prefixes": sorted(folders - {""})}
         page = {"items": [each.resource() for *_, each in listed[:PAGE_SIZE]]}
         if len(listed) > PAGE_SIZE:
             page["nextPageToken"] = "{}#{}".format(*listed[PAGE_SIZE - 1])

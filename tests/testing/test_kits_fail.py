@@ -5,27 +5,39 @@ import itertools
 import os
 import time
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 
 from sanning_anchor import (
     BatchRef,
+    DamagedError,
     Depth,
     Link,
     LocalEd25519Signer,
     SignerError,
     StoreError,
     StoreUnavailableError,
+    WitnessError,
 )
 from sanning_anchor.testing import (
     ChainStoreConformance,
+    KeyStoreConformance,
     LogStoreConformance,
+    MemoryKeyStore,
     MemoryStore,
     SignerConformance,
+    WitnessConformance,
 )
 from tests.support.trail import SIGNER
 
-KITS = (LogStoreConformance, ChainStoreConformance, SignerConformance)
+KITS = (
+    LogStoreConformance,
+    ChainStoreConformance,
+    SignerConformance,
+    KeyStoreConformance,
+    WitnessConformance,
+)
 CHECKS = {name: kit for kit in KITS for name in vars(kit) if name.startswith("test_")}
 BROKEN = []
 
@@ -62,7 +74,8 @@ class Logs:
         ]
 
     def read(self, ref, depth=Depth.CONTENTS):
-        batch = self.batches[ref.name]
+        if (batch := self.batches.get(ref.name)) is None:
+            raise DamagedError("gone")
         bare = [entry._replace(content=None) for entry in batch.entries]
         return replace(batch, entries=([], bare, batch.entries)[depth])
 
@@ -131,6 +144,30 @@ class RoundsTimes(Logs):
 class AlwaysReadsContent(Logs):
     def read(self, ref, depth=Depth.CONTENTS):
         return super().read(ref)
+
+
+@caught_by("a_batch_that_is_not_there_is_damage")
+class RaisesItsOwnError(Logs):
+    def read(self, ref, depth=Depth.CONTENTS):
+        return self.batches[ref.name]
+
+
+@caught_by("a_listed_label_is_the_batchs_own")
+class CutsLabels(MemoryStore):
+    def find(self, selection):
+        return [ref._replace(label=ref.label[:30]) for ref in super().find(selection)]
+
+
+@caught_by("a_drainable_store_removes_only_that_batch", "a_drainable_store_removes_only_that_link")
+class TidiesEverything(MemoryStore):
+    def tidy(self):
+        self.objects.data.clear()
+
+
+@caught_by("a_seekable_store_reads_parts_of_chains")
+class LeavesOutTheLastLink(MemoryStore):
+    def links_between(self, chain, first, last):
+        return [each for each in super().links_between(chain, first, last) if each.number != last]
 
 
 class Mangles(Logs):
@@ -296,8 +333,95 @@ class RefusesEnvelopes(Signs):
         return super().sign(message)
 
 
+@caught_by("an_empty_store_has_no_keys")
+class InventsKeys(MemoryKeyStore):
+    def get(self, name):
+        return super().get(name) or b""
+
+
+@caught_by("keys_come_back_byte_for_byte")
+class StripsKeys(MemoryKeyStore):
+    def put(self, name, key):
+        super().put(name, key.strip())
+
+
+@caught_by("a_key_is_never_replaced")
+class ReplacesKeys(MemoryKeyStore):
+    def put(self, name, key):
+        self.keys[name] = key
+
+
+@caught_by("a_deleted_key_leaves_nothing")
+class KeepsAnOldVersion(MemoryKeyStore):
+    def delete(self, name):
+        self.keys[name] = None
+
+
+@caught_by("a_deleted_key_leaves_nothing")
+class DeletesByPrefix(MemoryKeyStore):
+    def delete(self, name):
+        for each in self.names(name):
+            super().delete(each)
+
+
+@caught_by("names_are_found_by_any_prefix")
+class ListsWholeFoldersOnly(MemoryKeyStore):
+    def names(self, prefix):
+        return super().names(prefix[: prefix.rfind("/") + 1])
+
+
+@caught_by("racing_writers_keys_all_arrive_past_a_page")
+class NamesOnePage(MemoryKeyStore):
+    def names(self, prefix):
+        return super().names(prefix)[:1000]
+
+
+class Stamps:
+    kind = "test"
+
+    def timestamp(self, message):
+        body = hashlib.sha256(message).digest() + datetime.now(UTC).isoformat().encode()
+        return body + hashlib.sha256(body).digest()
+
+    def check(self, token, message, roots):
+        if token[-32:] != hashlib.sha256(token[:-32]).digest():
+            raise WitnessError("forged")
+        if token[:32] != hashlib.sha256(message).digest():
+            raise WitnessError("of another message")
+        return datetime.fromisoformat(token[32:-32].decode())
+
+
+@caught_by("a_token_gives_the_time")
+class ForgetsTheZone(Stamps):
+    def check(self, token, message, roots):
+        return super().check(token, message, roots).replace(tzinfo=None)
+
+
+@caught_by("a_token_covers_only_its_message", "a_changed_token_is_refused")
+class ChecksNothing(Stamps):
+    def check(self, token, message, roots):
+        return datetime.now(UTC)
+
+
+@caught_by("a_changed_token_is_refused")
+class RaisesWhatItsParserDoes(Stamps):
+    def check(self, token, message, roots):
+        return datetime.fromisoformat(token[32:-32].decode())
+
+
+@caught_by("a_token_does_not_hold_its_message")
+class SendsTheMessage(Stamps):
+    def timestamp(self, message):
+        return message
+
+
 def run(check, plugin):
-    getattr(CHECKS[check](), check)(plugin())
+    kit, made = CHECKS[check](), plugin()
+    if isinstance(kit, WitnessConformance):
+        kit.check_timestamp = lambda kind, *given: made.check(*given)
+        getattr(kit, check)(made, b"roots")
+    else:
+        getattr(kit, check)(made)
 
 
 @pytest.mark.parametrize(("plugin", "check"), BROKEN)
@@ -308,7 +432,12 @@ def test_a_broken_plugin_fails(plugin, check):
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_plugin_that_they_are_made_from_passes(check):
-    run(check, dict(zip(KITS, (Logs, MemoryStore, Signs), strict=True))[CHECKS[check]])
+    run(
+        check,
+        dict(zip(KITS, (Logs, MemoryStore, Signs, MemoryKeyStore, Stamps), strict=True))[
+            CHECKS[check]
+        ],
+    )
 
 
 def test_every_check_is_shown_to_fail():

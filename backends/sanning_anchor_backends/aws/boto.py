@@ -78,5 +78,5 @@ def failure_of(error: Exception, needs: str) -> Failure:
             False, "a credential holds a line break, or another character that no header can carry"
         )
     if isinstance(error, (exceptions.ConnectionError, *BROKEN_TRANSFER)):
-        return Failure(True, f"the connection failed ({type(error).__name__})")
+        return Failure(True, f"the server did not answer ({type(error).__name__})")
     return Failure(False, str(error))

@@ -38,7 +38,7 @@ def failure_of(error: Exception, needs: str) -> Failure:
             return Failure(True, "no access token could be fetched")
         return Failure(False, "the credentials are wrong or expired")
     if not isinstance(error, GoogleAPICallError):
-        return Failure(True, f"the connection failed ({type(error).__name__})")
+        return Failure(True, f"the server did not answer ({type(error).__name__})")
     status, words = int(error.code or 0), server_message(error)
     if status == 401:
         return Failure(False, "the credentials are wrong or expired")

@@ -25,8 +25,7 @@ class Database:
         self._schema = f'"{self._address.schema}"'
         self._pool = PerProcess(partial(Pool, self._address))
         self._writes = PerProcess(partial(Writes, self._address))
-        self._is_writer = self._prepared = False
-        self._version = 0
+        self._is_writer = self._prepared = self._exists = False
 
     def __str__(self) -> str:
         return self._address.shown
@@ -40,26 +39,24 @@ class Database:
     def prepare(self) -> None:
         self._is_writer = True
         self._pool.get().run(partial(self._tables.prepare, address=self._address))
-        self._prepared, self._version = True, self._tables.latest
+        self._prepared = self._exists = True
 
     def close(self) -> None:
         self._writes.discard()
         if pool := self._pool.discard():
             pool.close()
 
-    def _ask_version(self) -> None:
-        if self._is_writer:
-            # The server was down when this writer started.
-            self.prepare()
-            return
-        self._version = self._pool.get().run(partial(self._tables.version, address=self._address))
-        if not self._version:
-            raise UsageError(f"there is no {self._tables.name} at {self}")
-
     def _existing(self) -> Pool:
-        if not self._version:
-            self._ask_version()
-        return self._pool.get()
+        """The pool. Raises `UsageError` if there is no store."""
+        pool = self._pool.get()
+        if not self._exists:
+            if self._is_writer:
+                # The server was down when this writer started.
+                self.prepare()
+            elif not pool.run(partial(self._tables.version, address=self._address)):
+                raise UsageError(f"there is no {self._tables.name} at {self}")
+            self._exists = True
+        return pool
 
     def _rows(self, query: str, parameters: Parameters) -> list[Row]:
         return self._existing().rows(query, parameters)

@@ -54,7 +54,7 @@ class Query(NamedTuple):
 
     schema: str
     batch_columns: tuple[str, ...]
-    """Those of `BATCH_COLUMNS` that this version of the schema has."""
+    """Those of `BATCH_COLUMNS` that can be read."""
     depth: Depth
 
     def fetch(self, connection: Connection, ref: BatchRef) -> tuple[list[Row], list[Row]]:

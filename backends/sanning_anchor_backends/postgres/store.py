@@ -21,19 +21,23 @@ from sanning_anchor_backends.postgres import columns, protections, reading, sche
 from sanning_anchor_backends.postgres.database import Database
 from sanning_anchor_backends.postgres.finding import Search, starts_with
 
-_FIRST_VERSION_WITH_LABELS = 3
 _LABEL = re.compile(LABEL_PATTERN, re.ASCII)
 
 
 class PostgresStore(Database):
     _tables = schema.EVIDENCE
+    _has_labels: bool | None = None
 
     def protections(self) -> list[Protection]:
         return protections.of_log_store(self._pool.get(), self._address)
 
-    @property
-    def _has_labels(self) -> bool:
-        return self._version >= _FIRST_VERSION_WITH_LABELS
+    def _labels_are_readable(self) -> bool:
+        """Not before migration 3, nor for a role that was granted other columns one by one."""
+        query = f"""
+            select 1 from {schema.TABLES} join pg_attribute on attrelid = tables.oid
+            where attname = 'label' and has_column_privilege(attrelid, attnum, 'SELECT')
+        """
+        return bool(self._rows(query, {"schema": self._address.schema, "tables": ["batches"]}))
 
     def _ref(
         self, writer: str, number: int, start: str = "", end: str = "", label: str | None = None
@@ -69,9 +73,7 @@ class PostgresStore(Database):
             raise StoreError(f"{self} holds something else at {ref.name}")
 
     def find(self, selection: Selection) -> Iterator[BatchRef]:
-        if not self._has_labels:
-            # A writer may have migrated since.
-            self._ask_version()
+        self._has_labels = self._labels_are_readable()
         search = Search(self._address.schema, selection)
         for row in self._pages(
             search.batches(self._has_labels), ("writer", "batch"), search.parameters
@@ -82,10 +84,11 @@ class PostgresStore(Database):
             yield self._ref(writer, number)._replace(problem=problem)
 
     def read(self, ref: BatchRef, depth: Depth = Depth.CONTENTS) -> Batch:
-        pool = self._existing()
+        if self._has_labels is None:
+            self._has_labels = self._labels_are_readable()
         names = tuple(name for name in columns.BATCH_COLUMNS if name != "label" or self._has_labels)
         query = reading.Query(self._address.schema, names, depth)
-        return query.batch_from(*pool.run(partial(query.fetch, ref=ref)))
+        return query.batch_from(*self._existing().run(partial(query.fetch, ref=ref)))
 
     def create(self, link: Link) -> bool:
         return self._write("place_link(%s, %s, %b)", link.chain, link.number, link.data) is not None

@@ -3,20 +3,6 @@
 -- Null for a batch of format 1.
 alter table batches add column label text collate "C";
 
--- A role that may list batches column by column may list their labels too.
-do $$
-declare
-    role text;
-begin
-    for role in
-        select case grantee when 0 then 'public' else grantee::regrole::text end
-        from pg_attribute, aclexplode(attacl)
-        where attrelid = 'batches'::regclass and attname = 'batch_index' and privilege_type = 'SELECT'
-    loop
-        execute 'grant select (label) on batches to ' || role;
-    end loop;
-end $$;
-
 -- The commit waits for the disk and for any synchronous standby, and warns if that wait is cut short.
 create or replace function commit_durably() returns void language plpgsql as $$
 begin
