@@ -3,6 +3,7 @@
 A token is the authority's whole answer, as `openssl ts -verify -in` takes it.
 """
 
+import base64
 import hashlib
 import re
 from datetime import datetime, timedelta
@@ -28,6 +29,7 @@ _MAX_TOKEN_BYTES = 65_536
 _SHA256 = "2.16.840.1.101.3.4.2.1"
 # The tags from TimeStampResp down: ContentInfo, its content, SignedData, its certificates.
 _WAY_TO_CERTIFICATES = b"\x30\xa0\x30\xa0"
+_X509_TAG = 0x30
 
 
 class TimestampAuthority:
@@ -42,9 +44,8 @@ class TimestampAuthority:
         self._name = f"the timestamp authority at {address.netloc}"
         self._headers = {"Content-Type": "application/timestamp-query"}
         if address.auth:
-            self._headers |= urllib3.make_headers(
-                basic_auth=unquote(address.auth), basic_auth_encoding="utf-8"
-            )
+            login = base64.b64encode(unquote(address.auth).encode()).decode()
+            self._headers["Authorization"] = f"Basic {login}"
 
     def __repr__(self) -> str:
         return f"<{self._name}>"
@@ -53,8 +54,8 @@ class TimestampAuthority:
         request = TimestampRequestBuilder(message, HashAlgorithm.SHA256).build()
         token = self._post(request.as_bytes())
         try:
-            said = _decode(token).tst_info
-            nonce, imprint = said.nonce, said.message_imprint
+            statement = _decode(token).tst_info
+            nonce, imprint = statement.nonce, statement.message_imprint
         except Exception as error:
             raise WitnessError(f"{self._name} gave no timestamp: {describe(error)}") from None
         if nonce != request.nonce:
@@ -96,17 +97,21 @@ def _address(url: str) -> urllib3.util.Url:
     return address._replace(scheme="https") if address.scheme == "rfc3161" else address
 
 
-def _sorted_at(der: bytes, way: bytes) -> bytes:
-    """Puts the set that the tags of `way` lead to in DER order, and changes no other byte."""
+def _with_plain_certificates(der: bytes, way: bytes) -> bytes:
+    """Rewrites the set of certificates that the tags of `way` lead to, which is not signed.
+
+    rfc3161-client refuses one that is not in DER order, or that holds an attribute certificate.
+    """
     tag_class, method, tag, _, contents, _ = parser.parse(der, strict=True)
     children = []
     while contents:
         length = parser.peek(contents)
         child, contents = contents[:length], contents[length:]
-        children.append(_sorted_at(child, way[1:]) if way and child[0] == way[0] else child)
-    return bytes(
-        parser.emit(tag_class, method, tag, b"".join(children if way else sorted(children)))
-    )
+        leads_on = way and child[0] == way[0]
+        children.append(_with_plain_certificates(child, way[1:]) if leads_on else child)
+    if not way:
+        children = sorted(child for child in children if child[0] == _X509_TAG)
+    return bytes(parser.emit(tag_class, method, tag, b"".join(children)))
 
 
 def _decode(token: bytes) -> TimeStampResponse:
@@ -115,8 +120,7 @@ def _decode(token: bytes) -> TimeStampResponse:
     try:
         status = tsp.PKIStatusInfo.load(parser.parse(token)[4]).native
         if status["status"] == "granted":
-            # Authorities send certificates in chain order, which rfc3161-client refuses.
-            return decode_timestamp_response(_sorted_at(token, _WAY_TO_CERTIFICATES))
+            return decode_timestamp_response(_with_plain_certificates(token, _WAY_TO_CERTIFICATES))
     except (ValueError, TypeError, KeyError):
         raise WitnessError("the answer is not an RFC 3161 response") from None
     reasons = [status["status"], *sorted(map(str, status["fail_info"] or ()))]
@@ -132,10 +136,10 @@ def _certificates(roots: bytes) -> list[x509.Certificate]:
         raise UsageError("the timestamp roots are not certificates in PEM or DER") from None
 
 
-def _latest_time(said: TimeStampTokenInfo) -> datetime:
+def _latest_time(statement: TimeStampTokenInfo) -> datetime:
     """Most authorities cut the time to a whole second, so all of that second is allowed for."""
-    latest = said.gen_time.replace(microsecond=0) + timedelta(seconds=1)
-    if accuracy := said.accuracy:
+    latest = statement.gen_time.replace(microsecond=0) + timedelta(seconds=1)
+    if accuracy := statement.accuracy:
         latest += timedelta(
             seconds=accuracy.seconds or 0,
             milliseconds=accuracy.millis or 0,
@@ -149,8 +153,11 @@ def _reason(error: Exception) -> str:
     words = re.findall(r'(?:reason: "|Verify error: ?)([^"]+)"', str(error))
     if not words:
         return describe(error)
-    if re.search("self.signed|local issuer", words[-1]):
-        return "its certificate does not lead to any of the given roots"
+    if re.search("self.signed|get (local )?issuer", words[-1]):
+        return (
+            "its certificate does not lead to any of the given roots; put the authority's root, "
+            "and any intermediate certificate that its tokens leave out, in the roots file"
+        )
     return str(words[-1])
 
 

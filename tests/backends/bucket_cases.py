@@ -15,6 +15,7 @@ import pytest
 import sanning_anchor
 from sanning_anchor import (
     ConfigurationError,
+    Link,
     Selection,
     StoreError,
     StoreUnavailableError,
@@ -109,6 +110,37 @@ class BucketCases:
         site.delete("days/3/a")
         listed = objects.list("days/", "days/2/a", "days/4/a")
         assert sorted(each.key for each in listed) == ["days/2/a", "days/3/a", "days/4/a"]
+
+    def test_folders_include_those_that_were_deleted(self, site):
+        store = open_log_store(site.url)
+        for name in ("kept", "gone"):
+            store.create(Link(f"{name}/named/x", 0, b"link"))
+        site.delete("chains/gone/named/x/000000000000.json")
+        before = site.proxy.count()
+        assert sorted(store.first_words()) == ["gone", "kept"]
+        assert site.proxy.count() - before == 1
+
+    def test_a_part_of_a_chain_takes_few_requests(self, site):
+        store = open_log_store(site.url)
+        numbers = [*range(60), 999, 1000, 1001, *range(2000, 9000, 1000)]
+        store.prepare()
+        race(len(numbers), lambda at: store.create(Link("a/leases", numbers[at], b"link")))
+        for first, last, requests in ((7, 7, 1), (21, 23, 5), (999, 1001, 8), (8000, None, 3)):
+            before = site.proxy.count()
+            found = sorted(link.number for link in store.links_between("a/leases", first, last))
+            assert found == [each for each in numbers if first <= each <= (last or each)]
+            assert site.proxy.count() - before <= requests
+
+    @pytest.mark.parametrize(
+        "change", ["delete", "overwrite", "delete overwrite", "overwrite delete"]
+    )
+    def test_an_expiry_is_told_from_an_overwrite(self, site, change):
+        objects = open_log_store(site.url).objects
+        objects.put_if_absent("key", b"first")
+        for step in change.split():
+            getattr(site, step)("key")
+        (listed,) = objects.list("")
+        assert ("delete" in listed.problem) == (change == "delete")
 
     def test_stores_whose_prefixes_start_alike_are_kept_apart(self, site):
         record(site.url.replace("/trail", "/trail-2"))

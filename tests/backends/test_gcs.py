@@ -1,4 +1,6 @@
 import json
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 import sanning_anchor
 from sanning_anchor import StoreError, StoreUnavailableError, open_log_store
 from sanning_anchor.testing.samples import race
+from sanning_anchor_backends.google import gcs_client
 from tests.backends.bucket_cases import (
     BucketCases,
     Site,
@@ -85,6 +88,36 @@ def test_bytes_damaged_on_the_way_are_not_stored(bucket, url, monkeypatch, size)
     with pytest.raises(StoreUnavailableError, match="CRC32C"):
         open_log_store(url).objects.put_if_absent("key", bytes(size))
     assert not bucket.objects
+
+
+def test_a_read_outlasts_seconds_of_throttling(site):
+    objects = open_log_store(site.url).objects
+    objects.put_if_absent("key", b"data")
+    site.proxy.fail("throttle")
+    threading.Timer(5.5, site.proxy.heal).start()
+    assert objects.get("key") == b"data"
+
+
+def test_a_stalled_read_is_tried_again(bucket, url, monkeypatch):
+    patience = gcs_client.PATIENTLY
+    assert patience["retry"].timeout > sum(patience["timeout"])
+    monkeypatch.setitem(patience, "timeout", 0.3)
+    read, stalls = bucket.read, [0.6]
+    monkeypatch.setattr(
+        bucket, "read", lambda *given: time.sleep(stalls.pop() if stalls else 0) or read(*given)
+    )
+    bucket.replace("trail/key", b"data")
+    assert open_log_store(url).objects.get("key") == b"data"
+
+
+def test_an_upload_that_the_server_dropped_is_worth_a_retry(gcs_server, url, monkeypatch):
+    class Forgetful(dict):
+        def __setitem__(self, upload, state):
+            pass
+
+    monkeypatch.setattr(gcs_server, "uploads", Forgetful())
+    with pytest.raises(StoreUnavailableError, match="dropped the upload"):
+        open_log_store(url).objects.put_if_absent("key", bytes(9 * 2**20))
 
 
 def test_every_object_is_encrypted_with_the_kms_key(gcs_server, bucket):

@@ -5,7 +5,7 @@ import traceback
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from asn1crypto import tsp
+from asn1crypto import parser, tsp
 from cryptography import x509
 
 from sanning_anchor import ConfigurationError, UsageError, WitnessError, open_witness
@@ -77,6 +77,34 @@ def test_openssl_verifies_the_stored_token(tsa, token):
     (tsa.folder / "token.tsr").write_bytes(token)
     (tsa.folder / "message").write_bytes(MESSAGE)
     assert b"OK" in tsa.openssl("ts -verify -in token.tsr -data message -CAfile root.pem")
+
+
+def with_certificates(token, change):
+    """The token with other certificates, which its signature does not cover."""
+    response = tsp.TimeStampResp.load(token)
+    signed = response["time_stamp_token"]["content"]
+    sent = signed["certificates"]
+    changed = parser.emit(2, 1, 0, b"".join(change([each.dump() for each in sent])))
+    signed_data = parser.emit(0, 1, 16, signed.contents.replace(sent.dump(), changed))
+    kind = response["time_stamp_token"]["content_type"].dump()
+    info = parser.emit(0, 1, 16, kind + parser.emit(2, 1, 0, signed_data))
+    return parser.emit(0, 1, 16, response["status"].dump() + info)
+
+
+def test_a_token_with_only_its_leaf_asks_for_the_intermediate(tsa, token):
+    alone = with_certificates(token, lambda sent: [c for c in sent if b"Test signer" in c])
+    with pytest.raises(WitnessError, match="intermediate certificate"):
+        check_timestamp(alone, MESSAGE, tsa.root.read_bytes())
+    assert check_timestamp(alone, MESSAGE, (tsa.folder / "chain.pem").read_bytes())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_token_with_an_attribute_certificate(tsa, version):
+    attribute = parser.emit(2, 1, version, parser.emit(0, 1, 16, b"\x02\x01\x01"))
+    tsa.alter = lambda reply: with_certificates(reply, lambda sent: [*sent, attribute])
+    token = open_witness(tsa.url).timestamp(MESSAGE)
+    assert attribute in token
+    assert check_timestamp(token, MESSAGE, tsa.root.read_bytes())
 
 
 def test_certificates_out_of_der_order(tsa, token):

@@ -7,7 +7,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from botocore.exceptions import ClientError
 
-from sanning_anchor import StoreError, StoreUnavailableError, open_log_store
+from sanning_anchor import (
+    ArchivedError,
+    Selection,
+    StoreError,
+    StoreUnavailableError,
+    open_log_store,
+)
+from sanning_anchor.testing import SampleWriter
 from tests.backends.bucket_cases import (
     BucketCases,
     Site,
@@ -101,6 +108,17 @@ def test_a_marker_that_outlived_its_object_is_listed(s3_server):
     s3_server.admin.delete_object(Bucket=bucket, Key="trail/key", VersionId=first.version)
     assert list(objects.list("")) == [("key", None, "it has a delete marker")]
     assert objects.get("key", first.version) is None
+
+
+def test_an_archived_batch_is_named(moto_server):
+    bucket = moto_server.new_bucket()
+    store = open_log_store(moto_server.url(bucket))
+    store.append(SampleWriter().batch())
+    (ref,) = store.find(Selection())
+    place = {"Bucket": bucket, "Key": f"trail/{ref.name}"}
+    moto_server.admin.copy_object(**place, CopySource=place, StorageClass="GLACIER")
+    with pytest.raises(ArchivedError, match=f"{ref.name} is archived"):
+        store.read(ref)
 
 
 # moto demands a checksum with a locked put, as AWS does and MinIO does not.

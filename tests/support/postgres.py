@@ -21,7 +21,9 @@ POLICIES = Path(__file__).parents[2] / "contrib/policies/postgres"
 
 # Both programs refuse to run as root.
 _USER = "postgres" if os.geteuid() == 0 else None
-_ACCESS = "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+_ACCESS = (
+    "host all,replication postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+)
 
 
 @contextmanager
@@ -113,6 +115,26 @@ def running_postgres(**settings):
             yield server
         finally:
             server.stop(crash=True)
+
+
+@contextmanager
+def running_standby(primary):
+    """Yields a started `Postgres` that streams from `primary`."""
+    with _private_folder() as folder:
+        backup = [program("pg_basebackup"), "-D", folder, "-R", "-N", "-c", "fast"]
+        subprocess.run([*backup, "-d", primary.url()], user=_USER, cwd=folder, check=True)
+        server = Postgres(folder, {})
+        try:
+            server.start()
+            yield server
+        finally:
+            server.stop(crash=True)
+
+
+def either(primary, standby, database="postgres"):
+    """A URL that leads to whichever of the two takes writes."""
+    hosts = f"127.0.0.1:{primary.port},127.0.0.1:{standby.port}"
+    return f"postgresql://postgres@{hosts}/{database}?target_session_attrs=read-write"
 
 
 @contextmanager

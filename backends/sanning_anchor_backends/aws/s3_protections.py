@@ -1,6 +1,7 @@
 """What protects an S3 bucket, for `doctor`. Only reads."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from sanning_anchor_backends.bucket_protections import (
     protection,
 )
 from sanning_anchor_backends.bucket_url import BucketUrl
+from sanning_anchor_backends.failures import DeniedError
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -90,9 +92,6 @@ class Settings:
         except StoreError as error:
             return Protection(name, "unknown", str(error))
 
-    def _deletes_denied(self) -> Protection:
-        return self._line("deletes denied", "policy", partial(s3_policy.deletes_denied, self._url))
-
     def of_log_store(self, options: Options) -> list[Protection]:
         url, line = self._url, self._line
         days, mode = options.retention_days, options.retention_mode.lower()
@@ -105,7 +104,7 @@ class Settings:
             line(
                 LINKS_KEPT, "lifecycle", lambda _, rules: links_kept(url.prefix, _expiring(rules))
             ),
-            self._deletes_denied(),
+            line("deletes denied", "policy", partial(s3_policy.deletes_denied, url)),
             line("overwrites denied", "policy", partial(s3_policy.overwrites_denied, url)),
             line("public access blocked", "public", _public_access),
         ]
@@ -121,8 +120,9 @@ class Settings:
 
     def obstacle_to_deleting(self) -> str | None:
         """Raises `DeniedError` if it finds none and may not ask about Object Lock."""
-        if self._deletes_denied().state == "on":
-            return "the bucket policy denies deletes"
+        with suppress(DeniedError):
+            if s3_policy.deletes_denied(self._url, "", self._answer("policy")).state == "on":
+                return "the bucket policy denies deletes"
         retention = _default_retention("", self._answer("lock"))
         if retention.state == "on":
             return f"Object Lock retains every object of the bucket ({retention.detail})"

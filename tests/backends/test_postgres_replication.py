@@ -1,0 +1,119 @@
+"""A real primary and its standby."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from sanning_anchor import Link, StoreUnavailableError, doctor, open_key_store, open_log_store
+from sanning_anchor.testing import SampleWriter
+from sanning_anchor_backends.postgres import writing
+from tests.backends.test_postgres_faults import contents
+from tests.support.postgres import either, running_postgres, running_standby, sql
+from tests.support.servers import eventually
+from tests.support.trail import anchorer_on, assert_verified
+
+WAITING = "select pid from pg_stat_activity where wait_event = 'SyncRep'"
+
+
+@pytest.fixture
+def pair():
+    with running_postgres() as primary, running_standby(primary) as standby:
+        yield primary, standby
+
+
+def catch_up(primary, standby):
+    ((written,),) = sql(primary.url(), "select pg_current_wal_lsn()::text")
+    eventually(lambda: sql(standby.url(), "select pg_last_wal_replay_lsn() >= %s", [written])[0][0])
+
+
+def fail_over(primary, stopped_standby):
+    primary.stop(crash=True)
+    stopped_standby.start()
+    sql(stopped_standby.url(), "select pg_promote()")
+
+
+def replication(url):
+    return next(each for each in doctor(url).protections if each.name == "synchronous replication")
+
+
+def test_no_write_returns_until_the_synchronous_standby_has_it(pair):
+    primary, standby = pair
+    url, batch = primary.url(), SampleWriter().batch([b"kept"])
+    logs, keys = open_log_store(url), open_key_store(url + "?schema=keys")
+    logs.prepare()
+    keys.put("a/erased", b"old")
+    eventually(lambda: "a failover can lose" in replication(url).detail)
+    sql(url, "alter system set synchronous_standby_names = '*'")
+    sql(url, "select pg_reload_conf()")
+    eventually(lambda: sql(url, "select 1 from pg_stat_replication where sync_state = 'sync'"))
+    assert replication(url).state == "on"
+    standby.stop()
+    writes = [
+        lambda: logs.append(batch),
+        lambda: logs.create(Link("a/chain", 0, b"link")),
+        lambda: keys.put("a/new", b"new"),
+        lambda: keys.delete("a/erased"),
+    ]
+
+    def ended(attempt, how):
+        sql(url, f"select {how}(pid) from ({WAITING}) as waiting")
+        time.sleep(0.05)
+        return attempt.done()
+
+    with ThreadPoolExecutor(1) as executor:
+        for write in writes:
+            for how in ("pg_terminate_backend", "pg_cancel_backend", "pg_terminate_backend"):
+                attempt = executor.submit(write)
+                eventually(lambda: ended(attempt, how))  # noqa: B023
+                assert isinstance(attempt.exception(), StoreUnavailableError)
+    standby.start()
+    for write in writes:
+        write()
+    primary.stop(crash=True)
+    sql(standby.url(), "select pg_promote()")
+    assert contents(standby.url()) == [b"kept"]
+    assert sql(standby.url(), "select data from sanning_anchor.links") == [(b"link",)]
+    assert sql(standby.url(), "select name from keys.keys") == [("a/new",)]
+
+
+def test_a_writer_sends_again_what_a_failover_lost(pair, caplog):
+    primary, standby = pair
+    url = either(*pair)
+    with (
+        anchorer_on(url) as anchorer,
+        closing(open_key_store(url + "&schema=keys")) as keys,
+        closing(open_key_store(url + "&schema=keys")) as eraser,
+    ):
+        anchorer.anchor(b"0", chain="ledger")
+        keys.put("a/erased", b"key")
+        eraser.delete("a/erased")
+        catch_up(primary, standby)
+        standby.stop()
+        for number in range(1, 4):
+            assert anchorer.anchor(b"%d" % number, chain="ledger").status == "delivered"
+        keys.put("a/lost", b"key")
+        fail_over(primary, standby)
+        assert contents(url) == [b"0"]
+        assert anchorer.anchor(b"4", chain="ledger").status == "delivered"
+        keys.put("a/later", b"key")
+        assert sorted(keys.names("")) == ["a/later", "a/lost"]
+    assert assert_verified(url).records == 5
+    assert "they were sent again" in caplog.text
+    assert "ERROR" not in caplog.text
+
+
+def test_a_loss_beyond_what_the_writer_holds_is_logged(pair, caplog, monkeypatch):
+    primary, standby = pair
+    monkeypatch.setattr(writing, "KEPT_BYTES", 8000)
+    writer = SampleWriter()
+    with closing(open_log_store(either(*pair))) as store:
+        store.prepare()
+        catch_up(primary, standby)
+        standby.stop()
+        for _ in range(10):
+            store.append(writer.batch())
+        fail_over(primary, standby)
+        store.append(writer.batch())
+    assert "may have lost older writes" in caplog.text

@@ -1,0 +1,63 @@
+"""A fleet upgrades one process at a time, so release 0.1 meets what this release writes."""
+
+import pytest
+
+from sanning_anchor import Filters, copy
+from tests.support.released import Release
+from tests.support.trail import KEY, SEED, SUBJECT, anchorer_on, assert_verified
+
+WRITER = f"""
+import sys
+from sanning_anchor import Anchorer, LocalEd25519Signer
+signer = LocalEd25519Signer.from_seed_hex({SEED!r})
+with Anchorer(environment="dev", signer=signer, subject={SUBJECT!r}, log_store=sys.argv[1]) as old:
+    for line in sys.stdin:
+        print(old.anchor(line.encode(), chain="ledger", case_id="4471").status, flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return Release(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(params=["folder", "s3_url", "postgres_url"])
+def url(request, tmp_path):
+    return (
+        tmp_path / "trail" if request.param == "folder" else request.getfixturevalue(request.param)
+    )
+
+
+def assert_refuses(released, url):
+    verify = released.start("-m", "sanning_anchor", "verify", url, "--key", KEY)
+    _, complaint = verify.communicate(timeout=120)
+    assert verify.returncode == 2
+    assert "upgrade sanning-anchor" in complaint
+
+
+def test_an_old_reader_refuses_a_new_store(released, url):
+    with anchorer_on(url) as anchorer:
+        anchorer.anchor(b"new")
+    assert_refuses(released, url)
+
+
+def test_an_old_writer_goes_on_beside_a_new_one(released, url, tmp_path):
+    with released.start("-c", WRITER, url) as old:
+
+        def old_records():
+            print("old", file=old.stdin, flush=True)
+            assert old.stdout.readline() == "delivered\n"
+
+        old_records()
+        with anchorer_on(url) as anchorer:
+            for _ in range(2):
+                anchorer.anchor(b"new", chain="ledger", case_id="4471")
+                old_records()
+        assert old.communicate(timeout=120) == ("", "")
+    assert assert_verified(url).records == 5
+    assert assert_verified(url, filters=Filters(case="4471")).records == 5
+    assert_refuses(released, url)
+
+    assert copy(url, tmp_path / "copy").problems == []
+    assert assert_verified(tmp_path / "copy").records == 5
+    assert_refuses(released, tmp_path / "copy")
