@@ -32,7 +32,7 @@ def assert_refuses(released, url):
     verify = released.start("-m", "sanning_anchor", "verify", url, "--key", KEY)
     _, complaint = verify.communicate(timeout=120)
     assert verify.returncode == 2
-    assert "upgrade sanning-anchor" in complaint
+    assert "and this release knows version" in complaint
 
 
 def test_an_old_reader_refuses_a_new_store(released, url):
