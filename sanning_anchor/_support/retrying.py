@@ -24,11 +24,12 @@ _jitter = random.SystemRandom()
 
 
 def is_lasting(error: BaseException) -> bool:
-    """A plugin's own exception says nothing either way, so it gets the benefit of the doubt."""
+    """Whether a retry is pointless. An exception that is not one of ours is retried."""
     return isinstance(error, AnchorError) and not isinstance(error, _PASSING)
 
 
 def pause(failures: int) -> None:
+    """Sleeps before a retry, for longer after each failure."""
     longest = min(_FIRST_PAUSE_SECONDS * 2 ** min(failures, 16), _LONGEST_PAUSE_SECONDS)
     time.sleep(_jitter.uniform(longest / 2, longest))
 
@@ -41,9 +42,12 @@ class Dependency:
         self.error: str | None = None
 
     def explain(self, error: BaseException) -> str:
-        """Calls to a store or the plane sign things on the way."""
+        """A message for `error`. It blames the signer if that failed during the call."""
         name = "signer" if isinstance(error, SignerError) else self.name
         return f"the {name} failed: {describe(error)}"
+
+    def note_failure(self, error: BaseException) -> None:
+        self.error = self.explain(error)
 
     def call(self, action: Callable[[], T], wanted: Callable[[], bool]) -> T:
         """Tries until it works, the refusal is a lasting one, or the result is no longer wanted."""
@@ -51,9 +55,9 @@ class Dependency:
         while True:
             try:
                 result = action()
-            except Exception as error:
-                self.error = self.explain(error)
-                if is_lasting(error) or not wanted():
+            except BaseException as error:
+                self.note_failure(error)
+                if not isinstance(error, Exception) or is_lasting(error) or not wanted():
                     raise
                 pause(failures)
                 failures += 1

@@ -1,8 +1,8 @@
-"""Recording. A record passes through these stages, each on threads of its own:
+"""Recording. `pipeline.py` wires the stages that a record passes through:
 
-caller -> signing -> writer -> LogStore (or spool) -> delivery -> control plane
-                       `-> publisher -> ChainStore
+caller -> batching -> writers -> LogStore (or spool) -> delivery -> control plane
+                         `-> publisher -> ChainStore
 
-No signal reaches those threads, so they catch `BaseException`: a plugin's `CancelledError` or
-`SystemExit` is one failed call, and must not end a stage.
+No signal reaches the stages' threads, so they catch `BaseException`: a plugin's `CancelledError`
+or `SystemExit` is one failed call, and must not end a stage.
 """

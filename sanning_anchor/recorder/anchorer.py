@@ -1,71 +1,74 @@
-"""The public face of recording."""
+"""`Anchorer`: the public face of recording."""
 
+import inspect
 import os
-import time
 import weakref
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
+from uuid import UUID
 
 from sanning_anchor._support.per_process import PerProcess
-from sanning_anchor._support.retrying import remaining
-from sanning_anchor.errors import IncompleteTrailError, UsageError
-from sanning_anchor.formats import record
-from sanning_anchor.formats.canonical import MAX_DEPTH, canonical
-from sanning_anchor.formats.steps import is_step
+from sanning_anchor._support.redaction import describe
+from sanning_anchor.errors import ConfigurationError, IncompleteTrailError
 from sanning_anchor.plugins.loading import Location
-from sanning_anchor.plugins.protocols import ChainStore, LogStore, Signer, Witness
-from sanning_anchor.recorder.named_chains import NamedChains
-from sanning_anchor.recorder.outcome import Content, Outcome
+from sanning_anchor.plugins.protocols import ChainStore, KeyStore, LogStore, Signer, Witness
+from sanning_anchor.recorder import exits, metrics
+from sanning_anchor.recorder.health import Health
+from sanning_anchor.recorder.item import Item
+from sanning_anchor.recorder.loose import loose_record
+from sanning_anchor.recorder.outcome import Outcome
 from sanning_anchor.recorder.pipeline import Pipeline
 from sanning_anchor.recorder.run_chain import INTERRUPTED
-from sanning_anchor.recorder.settings import Settings, open_settings
-from sanning_anchor.recorder.spool import Leftovers
-from sanning_anchor.recorder.warning import logger
-from sanning_anchor.recorder.workers import spawn
+from sanning_anchor.recorder.settings import SettingError, Settings, open_settings
+from sanning_anchor.recorder.threads import Countdown, spawn
+from sanning_anchor.recorder.variables import read_settings, variable_of
+from sanning_anchor.recorder.warning import log
 
-_MAX_CHAIN_NAME = 256
+_SHORTEST_CLOSE_SECONDS = 1.0
+
+Name = str | int | UUID
+"""A case id or an actor. A number or a UUID counts as its text."""
 
 
 class _Resources:
-    """All that closing needs, apart from the anchorer, so that a dropped one can be closed."""
+    """All that an anchorer has open. It is a separate object, so a dropped anchorer can close."""
 
     def __init__(self, settings: Settings, opened: ExitStack) -> None:
         self.settings = settings
         self.closed = False
         self.pipeline = PerProcess(self._new_pipeline)
-        self.named_chains = PerProcess(self._new_named_chains)
-        self._opened = opened
+        self._opened: ExitStack | None = opened
         self._pid = os.getpid()
-        self._leftovers = None
-        if settings.spool is not None and settings.log_store is not None:
-            warnings = self.pipeline.get().warnings
-            self._leftovers = Leftovers(
-                settings.log_store, settings.spool, settings.agent_id, warnings
-            )
+        exits.add(self.close, settings.close_on_sigterm)
+        metrics.sources[self.health] = settings.agent_id
+        metrics.register()
+        if settings.spool is not None:
+            # To drain what earlier processes left, with or without a record.
+            self.pipeline.get().start()
 
     def _new_pipeline(self) -> Pipeline:
         pipeline = Pipeline(self.settings)
         pipeline.closed = self.closed
         return pipeline
 
-    def _new_named_chains(self) -> NamedChains:
-        if self.settings.chain_store is None:
-            raise UsageError("a named chain needs a chain_store, and this anchorer has none")
-        return NamedChains(self.pipeline.get(), self.settings.chain_store)
+    def health(self) -> Health:
+        return self.pipeline.get().health()
 
-    def close(self) -> None:
-        deadline = time.monotonic() + self.settings.timeout
-        self.closed = True
-        self.pipeline.get().close()
-        if named_chains := self.named_chains.discard():
-            named_chains.stop()
-        if os.getpid() == self._pid:
-            if self._leftovers:
-                self._leftovers.close(deadline)
-            with suppress(RuntimeError):
-                # A pool may wait for a connection that hangs.
-                spawn("close", self._opened.close).join(max(remaining(deadline), 0.1))
+    def close(self, at_most: float | None = None) -> None:
+        seconds = max(self.settings.timeout, _SHORTEST_CLOSE_SECONDS)
+        seconds = min(seconds, at_most or seconds)
+        countdown, self.closed = Countdown(seconds), True
+        self.pipeline.get().close(countdown, seconds)
+        exits.remove(self.close)
+        metrics.sources.pop(self.health, None)
+        opened, self._opened = self._opened, None
+        # A forked child shares its parent's connections, so it leaves them open.
+        if opened and os.getpid() == self._pid:
+            try:
+                countdown.call(opened.close)
+            except Exception as error:
+                log(f"a store or signer did not close cleanly: {describe(error)}")
 
     def close_in_background(self) -> None:
         if not self.closed:
@@ -73,11 +76,32 @@ class _Resources:
 
 
 class Anchorer:
-    """Signs records and stores them in the background. One serves a whole process.
+    """Signs records and stores them in the background. One serves a whole process, and its forks.
 
     A store, signer or witness is an object or a URL; a plain path is a folder or a key file.
-    Anything that cannot work raises `ConfigurationError` here. With no `api_key`, nothing is sent
-    to a control plane. `timeout` bounds every wait, in seconds.
+
+    Args:
+        environment: "dev" or "production".
+        signer: Signs the records.
+        subject: `{"type": "agent", "agent_id": ...}`.
+        log_store: Keeps the records. Needed unless there is an `api_key`.
+        chain_store: Keeps claims, heads and named chains. By default, the log store's location.
+        api_key: Also sends each envelope to the control plane. Without it, nothing is sent.
+        base_url: The control plane's address.
+        fail_closed: Makes each step wait for its records, and stops a run that loses one.
+        timeout: The most seconds that any wait takes.
+        spool: Holds batches while the log store will not take them.
+        witness: Timestamps the heads.
+        previous_signer: The key that the control plane knows, when changing keys.
+        lease: The most seconds that one writer lasts. The next takes over unnoticed.
+        close_on_sigterm: Closes first, where SIGTERM would kill the process outright.
+        key_store: Encrypts contents, under a key for each run that is kept there.
+        delegate: Has the signer only certify a key in memory for each writer.
+        spool_first: Sends every batch through the spool, so that a wait is one local write.
+        witness_interval: The least seconds between timestamps, but for a writer's last.
+
+    Raises:
+        ConfigurationError: A setting cannot work. The message names it.
     """
 
     def __init__(
@@ -95,25 +119,42 @@ class Anchorer:
         spool: LogStore | Location | None = None,
         witness: Witness | str | None = None,
         previous_signer: Signer | Location | None = None,
+        lease: float = 3600,
+        close_on_sigterm: bool = True,
+        key_store: KeyStore | Location | None = None,
+        delegate: bool = False,
+        spool_first: bool = False,
+        witness_interval: float = 60,
     ) -> None:
+        given = {name: value for name, value in locals().items() if name != "self"}
         with ExitStack() as opened:
-            self._settings = open_settings(
-                opened,
-                environment=environment,
-                signer=signer,
-                subject=subject,
-                log_store=log_store,
-                chain_store=chain_store,
-                api_key=api_key,
-                base_url=base_url,
-                fail_closed=fail_closed,
-                timeout=timeout,
-                spool=spool,
-                witness=witness,
-                previous_signer=previous_signer,
-            )
+            self._settings = open_settings(given, opened)
             self._resources = _Resources(self._settings, opened.pop_all())
         weakref.finalize(self, self._resources.close_in_background).atexit = False
+
+    @classmethod
+    def from_env(cls, **overrides: Any) -> Self:
+        """Makes an anchorer from `SANNING_SIGNER`, `SANNING_LOG_STORE` and so on.
+
+        Each argument's variable is `SANNING_` and its name in capitals, but the subject's is
+        `SANNING_AGENT_ID`. An empty variable counts as unset.
+
+        Args:
+            overrides: Arguments of `Anchorer` to use in place of their variables.
+
+        Raises:
+            ConfigurationError: A setting cannot work. The message names its variable.
+        """
+        names = inspect.signature(Anchorer).parameters
+        try:
+            return cls(
+                **read_settings(name for name in names if name not in overrides), **overrides
+            )
+        except SettingError as error:
+            if error.setting in overrides:
+                raise
+            message = str(error).removeprefix(f"{error.setting}: ")
+            raise ConfigurationError(f"{variable_of(error.setting)}: {message}") from None
 
     @property
     def public_key(self) -> str:
@@ -127,69 +168,106 @@ class Anchorer:
     @property
     def gaps(self) -> list[Outcome]:
         """Every outcome of this process that is not in the trail."""
-        return self._pipeline().ledger.gaps()
+        return list(map(Outcome, self._pipeline().ledger.gaps))
+
+    def health(self) -> Health:
+        """How recording is going in this process. It asks no store and never waits."""
+        return self._resources.health()
 
     def _pipeline(self) -> Pipeline:
         return self._resources.pipeline.get()
 
     def anchor(
         self,
-        content: bytes,
+        content: Any,
         *,
         event_type: str = "event",
         metadata: Mapping[str, Any] | None = None,
         chain: str | None = None,
-        case_id: str | None = None,
+        case_id: Name | None = None,
+        actor: Name | None = None,
+        follows: str | None = None,
     ) -> Outcome:
-        """Records `content`, waits for it, and returns its outcome, which may be a gap.
+        """Records `content`, and waits until it is stored or `timeout` has passed.
 
-        `chain` names a chain that goes on across processes and never forks. Raises `UsageError`
-        on bad arguments, and under `fail_closed` `IncompleteTrailError` on a gap.
+        Inside a recorded step, `case_id`, `actor` and `follows` default to that step's.
+
+        Args:
+            content: Bytes; text, which is kept as UTF-8; or a JSON value, kept as canonical JSON.
+            event_type: "event", or dotted lower-case words such as "claim.approved".
+            metadata: JSON that goes into the record itself.
+            chain: The name of a chain that goes on across processes and never forks.
+            case_id: The case to find it by.
+            actor: Whom it acts for.
+            follows: What `current_reference()` gave in the step that led to it.
+
+        Returns:
+            Its outcome, which may be a gap.
+
+        Raises:
+            UsageError: An argument is bad. Nothing is recorded.
+            IncompleteTrailError: It is a gap, and the anchorer is fail-closed.
         """
-        if not isinstance(content, bytes | bytearray | memoryview):
-            raise UsageError(f"content must be bytes, not {type(content).__name__}")
-        encoded = _checked_metadata(event_type, metadata)
-        if case_id is not None:
-            record.check_identifier(case_id, "case_id")
-        if chain is not None and not (
-            isinstance(chain, str) and 0 < len(chain) <= _MAX_CHAIN_NAME and chain.isprintable()
-        ):
-            raise UsageError(f"chain must be a name of 1 to {_MAX_CHAIN_NAME} printable characters")
-        hashed = Content.of(bytes(content))
-
+        item = loose_record(
+            self._settings, content, event_type, metadata, chain, case_id, actor, follows
+        )
         pipeline = self._pipeline()
-        named_chains = self._resources.named_chains.get() if chain else None
-        pipeline.make_room()
-        deadline = time.monotonic() + self._settings.timeout
-        outcome = Outcome(event_type, None, case_id)
-        outcome.build(self._settings.agent_id, hashed, encoded, record.GENESIS, None)
-        error = None
-        try:
-            if chain and named_chains and pipeline.expect(outcome):
-                error = named_chains.link(outcome, hashed, encoded, chain, deadline)
-            pipeline.submit(outcome, error)
-        except BaseException:
-            pipeline.submit(outcome, INTERRUPTED)
-            raise
-        pipeline.settle([outcome], remaining(deadline))
-        if outcome.is_gap and self.fail_closed:
-            raise IncompleteTrailError(
-                f"the record is not in the trail: {outcome.error}", [outcome]
-            )
+        countdown = pipeline.countdown()
+        pipeline.make_room(countdown)
+        with self._submitted(pipeline, item) as outcome:
+            pipeline.settle([outcome], countdown)
         return outcome
 
-    def flush(self) -> bool:
-        """Writes what is pending now. False if some of it still is after `timeout` seconds."""
+    async def aanchor(
+        self,
+        content: Any,
+        *,
+        event_type: str = "event",
+        metadata: Mapping[str, Any] | None = None,
+        chain: str | None = None,
+        case_id: Name | None = None,
+        actor: Name | None = None,
+        follows: str | None = None,
+    ) -> Outcome:
+        """`anchor()` that waits without holding the event loop or a thread."""
+        item = loose_record(
+            self._settings, content, event_type, metadata, chain, case_id, actor, follows
+        )
         pipeline = self._pipeline()
-        return pipeline.wait(pipeline.ledger.pending(), self._settings.timeout)
+        countdown = pipeline.countdown()
+        await pipeline.amake_room(countdown)
+        with self._submitted(pipeline, item) as outcome:
+            await pipeline.asettle([outcome], countdown)
+        return outcome
+
+    @contextmanager
+    def _submitted(self, pipeline: Pipeline, item: Item) -> Iterator[Outcome]:
+        """Queues `item` for the block to wait for, and then applies fail-closed."""
+        outcome, is_named, is_queued = Outcome(item), item.unlinked is not None, False
+        try:
+            pipeline.submit(item)
+            is_queued = True
+            yield outcome
+        except BaseException:
+            # A record is still stored if its caller leaves, but a link is sought only for a waiter.
+            if not is_queued or (is_named and not item.ready):
+                pipeline.submit(item, INTERRUPTED)
+            raise
+        if item.is_gap and self.fail_closed:
+            raise IncompleteTrailError(f"the record is not in the trail: {item.error}", [outcome])
+
+    def flush(self) -> bool:
+        """Writes what is pending now. Returns False if some still is after `timeout` seconds."""
+        pipeline = self._pipeline()
+        return pipeline.wait(list(pipeline.ledger.pending()), pipeline.countdown())
 
     def close(self) -> list[Outcome]:
-        """Settles what is pending, ends this writer, and returns the gaps. Close handlers first."""
+        """Settles what is pending and closes the writer. Close handlers first. Returns the gaps."""
         first_time = not self._resources.closed
         self._resources.close()
         gaps = self.gaps
         if gaps and first_time:
-            logger.warning("closed with %d gaps; the last: %s", len(gaps), gaps[-1].error)
+            log(f"closed with {len(gaps)} gaps; the last: {gaps[-1].error}")
         return gaps
 
     def __enter__(self) -> Self:
@@ -202,21 +280,3 @@ class Anchorer:
         return (
             f"Anchorer({self._settings.agent_id}, {self._settings.environment}, {self.public_key})"
         )
-
-
-def _checked_metadata(event_type: str, metadata: Mapping[str, Any] | None) -> bytes:
-    record.check_event_type(event_type)
-    if metadata is None:
-        return b"{}"
-    if not isinstance(metadata, Mapping):
-        raise UsageError(f"metadata must be a mapping, not {type(metadata).__name__}")
-    if is_step(event_type, metadata):
-        raise UsageError(
-            "a langchain.* record with 'run' metadata is a step, which only a handler writes"
-        )
-    try:
-        encoded = canonical(metadata, MAX_DEPTH)
-    except UsageError as error:
-        raise UsageError(f"metadata has {error}") from None
-    record.check_metadata_length(encoded)
-    return encoded

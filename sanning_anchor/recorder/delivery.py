@@ -4,14 +4,14 @@ import threading
 import time
 from functools import partial
 
-from sanning_anchor._support.retrying import Dependency
 from sanning_anchor.errors import PlaneError, PlaneUnavailableError
 from sanning_anchor.plane.client import CONNECTIONS, Plane, Refusal
 from sanning_anchor.recorder.backlog import Backlog
+from sanning_anchor.recorder.item import Item
 from sanning_anchor.recorder.key import Key
 from sanning_anchor.recorder.ledger import Ledger
-from sanning_anchor.recorder.outcome import Outcome
-from sanning_anchor.recorder.workers import Workers
+from sanning_anchor.recorder.services import Service
+from sanning_anchor.recorder.threads import Workers
 
 _REFUSAL_SECONDS = 1.0
 
@@ -37,6 +37,7 @@ class Enrolment:
             self._plane.submit(envelope, event_type, case_id)
 
     def _enrol_after(self, seen: int) -> int:
+        """Enrols unless that was done more than `seen` times. Returns how often it has been."""
         with self._lock:
             if self._times_enrolled == seen:
                 stands_until, message = self._refusal
@@ -58,30 +59,32 @@ class Delivery:
     def __init__(self, enrolment: Enrolment, ledger: Ledger, timeout: float) -> None:
         self._enrolment = enrolment
         self._ledger = ledger
-        self.backlog = Backlog(Dependency("control plane"), timeout)
-        self._lock = threading.Lock()
+        self.service = Service("control plane")
+        self.backlog = Backlog([self.service], timeout)
         self._workers = Workers("plane", CONNECTIONS)
-        self._workers.start()
 
-    def add(self, outcomes: list[Outcome], more_soon: bool = False) -> None:
+    def add(self, items: list[Item]) -> None:
         if refusal := self.backlog.refusal():
-            self._ledger.fail(outcomes, refusal)
-        for outcome in outcomes:
-            if not outcome.is_gap:
-                outcome.reweigh()
-                with self._lock:
-                    self.backlog.add(outcome)
-                self._workers.run(partial(self._deliver, outcome))
+            self._ledger.fail(items, refusal)
+        for item in items:
+            if not item.is_gap:
+                self.backlog.add(item)
+                self._workers.run(partial(self._deliver, item))
 
-    def _deliver(self, outcome: Outcome) -> None:
-        if outcome.status == "pending" and outcome.envelope_bytes:
-            fields = outcome.envelope_bytes, outcome.event_type, outcome.case_id
-            if self.backlog.attempt(
-                outcome, partial(self._enrolment.submit, *fields), self._ledger
-            ):
-                self._ledger.deliver([outcome])
-        with self._lock:
-            self.backlog.remove([outcome])
+    def _deliver(self, item: Item) -> None:
+        started = time.monotonic()
+        submit = partial(
+            self._enrolment.submit, item.envelope or b"", item.event_type, item.case_id
+        )
+        try:
+            if not item.is_gap:
+                self.service.call(submit, lambda: not item.is_gap)
+                self.backlog.progressed(time.monotonic() - started)
+                self._ledger.deliver([item])
+        except BaseException as error:
+            self.backlog.failed()
+            self._ledger.fail([item], self.service.explain(error))
+        self.backlog.remove([item])
 
     def stop(self) -> None:
         self._workers.stop()

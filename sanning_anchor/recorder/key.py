@@ -1,30 +1,32 @@
-"""The one boundary to a signer."""
+"""The keys that sign: a signer that has been tested, and a key made in memory."""
 
 import os
-import time
+
+from nacl.bindings import crypto_sign, crypto_sign_keypair
 
 from sanning_anchor._support.redaction import describe
-from sanning_anchor._support.retrying import Dependency, until
-from sanning_anchor.errors import ConfigurationError, SignerError, SignerUnavailableError
+from sanning_anchor.errors import SignerError, SignerUnavailableError
 from sanning_anchor.formats.ed25519 import is_signed, is_sound_key
-from sanning_anchor.formats.statement import message_for
+from sanning_anchor.formats.statement import Sign, message_for
 from sanning_anchor.plugins.protocols import Signer
+from sanning_anchor.recorder.startup import try_out
+from sanning_anchor.recorder.threads import Countdown
 
-_START_SECONDS = 2
+_START_SECONDS = 10
 
 
 class Key:
-    """A signer that has proved itself once, and whose every signature is checked."""
+    """A signer that has passed a test. Every signature of a remote one is checked.
 
-    def __init__(self, signer: Signer) -> None:
+    Raises `ConfigurationError` if it has not passed when `countdown` runs out.
+    """
+
+    def __init__(self, signer: Signer, countdown: Countdown | None = None) -> None:
         self._signer = signer
         # Not inherited: a subclass or a proxy may be slow, or wrong.
         self.in_process = vars(type(signer)).get("in_process") is True
         self.sign = signer.sign if self.in_process else self._sign_and_check
-        try:
-            Dependency("signer").call(self._prove, until(time.monotonic() + _START_SECONDS))
-        except Exception as error:
-            raise ConfigurationError(f"the signer cannot be used: {describe(error)}") from None
+        try_out("signer", self._prove, countdown or Countdown(_START_SECONDS))
         self.public_key = self._raw.hex()
 
     def _prove(self) -> None:
@@ -46,3 +48,9 @@ class Key:
         ):
             return bytes(signature)
         raise SignerError("its signature does not verify as plain Ed25519 under its public key")
+
+
+def key_in_memory() -> tuple[str, Sign]:
+    """A new key that is never stored: its public half in hex, and a function that signs."""
+    public, secret = crypto_sign_keypair()
+    return public.hex(), lambda message: crypto_sign(message, secret)[:64]

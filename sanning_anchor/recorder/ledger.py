@@ -1,91 +1,105 @@
 """Which records are pending, which are gaps, and who waits for them."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable
 
-from sanning_anchor.recorder.outcome import Outcome
+from sanning_anchor.recorder.item import Item
+from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.warning import Warnings
 
 GAP_BUDGET_BYTES = 64 * 2**20
 
-
-class Watch:
-    """Calls back, once, when the last of some outcomes is settled."""
-
-    __slots__ = ("callback", "remaining")
-
-    def __init__(self, callback: Callable[[], object]) -> None:
-        self.callback = callback
-        self.remaining = 0
+Wake = Callable[[], object]
 
 
 class Ledger:
-    """The only place where a status changes, and it changes once."""
+    """The only place where a record's status changes, which it does once.
 
-    def __init__(self, warnings: Warnings) -> None:
+    Its lock is held only to change statuses, so a caller takes it only to report a gap.
+    """
+
+    def __init__(self, settings: Settings, warnings: Warnings) -> None:
+        self._settings = settings
         self._warnings = warnings
         self._lock = threading.Lock()
-        self._pending: set[Outcome] = set()
-        self._gaps: list[Outcome] = []
+        self._pending: dict[Item, float] = {}
+        self._waiters: dict[Wake, list[Item]] = {}
         self._gap_bytes = 0
+        self.gaps: list[Item] = []
+        self.last_failure = 0.0, ""
+        """The time and cause of the last gap."""
 
-    def admit(self, outcome: Outcome) -> None:
+    def admit(self, item: Item) -> None:
+        """Registers the record as pending, so that `close()` reports it if it is lost."""
+        if item.status == "pending":
+            self._pending[item] = time.monotonic()
+
+    def pending(self) -> dict[Item, float]:
+        """The pending records, oldest first, each with the monotonic time of its admission."""
+        return self._pending.copy()
+
+    def has_waiters(self) -> bool:
+        return bool(self._waiters)
+
+    def watch(self, items: Iterable[Item], wake: Wake) -> bool:
+        """Calls `wake` when none of `items` is pending. False if none is now."""
+        awaited = [item for item in items if item in self._pending]
+        if awaited:
+            self._waiters[wake] = awaited.copy()
+        # They may have been settled before the waiter was known.
+        return not self._pending.keys().isdisjoint(awaited)
+
+    def unwatch(self, wake: Wake) -> None:
+        self._waiters.pop(wake, None)
+
+    def deliver(self, items: Iterable[Item]) -> None:
         with self._lock:
-            if outcome._status == "pending":
-                self._pending.add(outcome)
+            for item in items:
+                if item.status == "pending":
+                    item.status = "delivered"
+                self._pending.pop(item, None)
+            finished = self._finished_waiters()
+        for wake in finished:
+            wake()
 
-    def pending(self) -> list[Outcome]:
-        with self._lock:
-            return list(self._pending)
-
-    def gaps(self) -> list[Outcome]:
-        """Takes no lock, which the thread that a signal handler interrupted may hold."""
-        return self._gaps.copy()
-
-    def watch(self, outcomes: Iterable[Outcome], callback: Callable[[], object]) -> bool:
-        """False, with no call back, if none of them is pending."""
-        watch = Watch(callback)
-        with self._lock:
-            for outcome in outcomes:
-                if outcome in self._pending:
-                    outcome.watches += (watch,)
-                    watch.remaining += 1
-            return watch.remaining > 0
-
-    def deliver(self, outcomes: Iterable[Outcome]) -> None:
-        self._settle(outcomes, None)
-
-    def fail(self, outcomes: Iterable[Outcome], error: str) -> None:
+    def fail(self, items: Iterable[Item], error: str) -> None:
         """Makes gaps of those that are still pending."""
-        self._settle(outcomes, error)
-
-    def _settle(self, outcomes: Iterable[Outcome], error: str | None) -> None:
-        finished = []
+        failing = [item for item in items if item.status == "pending"]
         with self._lock:
-            gaps_before = len(self._gaps)
-            for outcome in outcomes:
-                if outcome not in self._pending:
-                    continue
-                self._pending.remove(outcome)
-                if error is None:
-                    outcome._status = "delivered"
-                else:
-                    self._note_gap(outcome, error)
-                for watch in outcome.watches:
-                    watch.remaining -= 1
-                    if not watch.remaining:
-                        finished.append(watch)
-                outcome.watches = ()
-            lost = len(self._gaps) > gaps_before
-        if lost:
+            for item in failing:
+                if item.status == "pending":
+                    self._note_gap(item, error)
+                self._pending.pop(item, None)
+            finished = self._finished_waiters()
+        if failing:
+            self._sign_gaps(failing)
             self._warnings.warn(f"the trail has a gap: {error}")
-        for watch in finished:
-            watch.callback()
+        for wake in finished:
+            wake()
 
-    def _note_gap(self, outcome: Outcome, error: str) -> None:
-        outcome.error = error
-        outcome._status = "undelivered" if outcome.envelope_bytes else "unbuilt"
-        self._gap_bytes += outcome.weight
-        self._gaps.append(
-            outcome if self._gap_bytes <= GAP_BUDGET_BYTES else outcome.without_bytes()
-        )
+    def _note_gap(self, item: Item, error: str) -> None:
+        is_built = item.envelope or (item.record and self._settings.signs_locally)
+        item.error, item.is_gap = error, True
+        item.status = "undelivered" if is_built else "unbuilt"
+        self._gap_bytes += item.weight()
+        self.gaps.append(item if self._gap_bytes <= GAP_BUDGET_BYTES else item.without_bytes())
+        self.last_failure = time.monotonic(), error
+
+    def _sign_gaps(self, items: list[Item]) -> None:
+        """Gives them envelopes if that is cheap, so that the caller can keep them elsewhere."""
+        settings, key = self._settings, self._settings.key
+        if key.in_process and not settings.delegate:
+            for item in items:
+                if item.record and not item.envelope:
+                    item.sign(settings.environment, key.public_key, key.sign)
+
+    def _finished_waiters(self) -> list[Wake]:
+        finished = []
+        for wake, awaited in self._waiters.copy().items():
+            while awaited and awaited[-1] not in self._pending:
+                awaited.pop()
+            if not awaited:
+                self.unwatch(wake)
+                finished.append(wake)
+        return finished

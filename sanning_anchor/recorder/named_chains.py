@@ -1,118 +1,107 @@
-"""Chains that go on across processes. The link is taken first; then the record is stored."""
+"""Chains that go on across processes. A record's link is created before the record is stored."""
 
-import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from sanning_anchor._support.retrying import Dependency, pause, remaining, until
-from sanning_anchor.errors import DamagedError, StoreUnavailableError
+from sanning_anchor._support.retrying import pause
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.canonical import parse
 from sanning_anchor.formats.links import NamedLink, named_chain, parse_link
 from sanning_anchor.formats.record import GENESIS
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import from_epoch
-from sanning_anchor.plugins.loading import won
+from sanning_anchor.plugins.loading import try_create_link
 from sanning_anchor.plugins.protocols import ChainStore, Link
-from sanning_anchor.recorder.outcome import Content, Outcome
-from sanning_anchor.recorder.pipeline import Pipeline
-from sanning_anchor.recorder.workers import Workers
+from sanning_anchor.recorder.item import Item, Parts
+from sanning_anchor.recorder.ledger import Ledger
+from sanning_anchor.recorder.publisher import authorship
+from sanning_anchor.recorder.services import Service
+from sanning_anchor.recorder.settings import Settings
+from sanning_anchor.recorder.threads import Workers
+from sanning_anchor.recorder.writer import Writer
 
 _REMEMBERED_CHAINS = 4096
-_LOCKS = 64
+_LANES = 64
 
 
 class NamedChains:
-    def __init__(self, pipeline: Pipeline, store: ChainStore) -> None:
-        self._pipeline = pipeline
-        self._store = store
-        self._heads: dict[str, tuple[int, str]] = {}
-        # Threads of one process take turns rather than race each other at the store.
-        self._locks = [threading.Lock() for _ in range(_LOCKS)]
-        self._workers = Workers("named chain", _LOCKS)
+    """Each chain is served by one thread, so the callers of a process never race each other."""
 
-    def link(
-        self, outcome: Outcome, content: Content, metadata: bytes, name: str, deadline: float
-    ) -> str | None:
-        """Builds and signs `outcome` as the chain's next record. Returns why not, if it cannot."""
-        store = Dependency("chain store")
-        attempt = self._workers.submit(
-            partial(self._link, outcome, content, metadata, name, store, until(deadline))
-        )
-        try:
-            error = attempt.exception(remaining(deadline))
-        except TimeoutError:
-            attempt.cancel()
-            cause = "the chain store has not answered"
-        else:
-            if error is None:
-                return None
-            cause = store.explain(error)
-        return f"no place on the chain {name!r}: {store.error or cause}"
+    def __init__(self, settings: Settings, ledger: Ledger, announce: Callable[[], None]) -> None:
+        self._store = settings.chain_store
+        self._ledger = ledger
+        self._announce = announce
+        self.service = Service("chain store")
+        self._lanes: dict[int, Workers] = defaultdict(partial(Workers, "named chain", 1))
+        self._next_places: dict[str, tuple[int, str]] = {}
+        """For each chain, the number and the previous hash that its next link should have."""
+
+    def link(self, item: Item, writer: Writer) -> None:
+        """Starts to make `item` its chain's next record. It ends up `ready`, or as a gap."""
+        parts, item.unlinked = item.unlinked, None
+        assert parts is not None
+        self._lanes[hash(parts.chain_key) % _LANES].run(partial(self._serve, item, parts, writer))
 
     def stop(self) -> None:
-        self._workers.stop()
+        for lane in self._lanes.copy().values():
+            lane.stop()
 
-    def _link(
-        self,
-        outcome: Outcome,
-        content: Content,
-        metadata: bytes,
-        name: str,
-        store: Dependency,
-        wanted: Callable[[], bool],
-    ) -> None:
-        chain = named_chain(self._pipeline.identity.agent_id, name)
-        with self._locks[hash(chain) % _LOCKS]:
-            head = self._heads.pop(chain, None)
-            known = races = 0
-            while wanted():
-                number, previous_hash = head or store.call(
-                    partial(self._next, chain, known), wanted
-                )
-                offer = partial(
-                    self._offer, outcome, content, metadata, name, number, previous_hash
-                )
-                link = Link(chain, number, store.call(offer, wanted))
-                if store.call(partial(won, self._store, link), wanted):
-                    if len(self._heads) >= _REMEMBERED_CHAINS:
-                        self._heads.clear()
-                    self._heads[chain] = number + 1, outcome.payload_hash or ""
-                    return
-                if races:
-                    pause(min(races - 1, 2))
-                head, known, races = None, number + 1, races + 1
-            raise StoreUnavailableError("other writers kept winning the next link")
+    def _serve(self, item: Item, parts: Parts, writer: Writer) -> None:
+        try:
+            self._win_link(item, parts, writer)
+        except BaseException as error:
+            cause = self.service.explain(error)
+            self._ledger.fail([item], f"no place on the chain {parts.chain_key!r}: {cause}")
+        self._announce()
 
-    def _next(self, chain: str, known: int) -> tuple[int, str]:
-        head = self._store.head(chain, known)
-        if head is None:
-            return 0, GENESIS
-        statement, signed = parse_link(head.data)
-        if not (isinstance(statement, NamedLink) and signed.is_by(statement.public_key, "link")):
-            raise DamagedError(f"link {head.number} of {chain} is damaged")
-        return head.number + 1, statement.envelope["payload_hash"]
+    def _win_link(self, item: Item, parts: Parts, writer: Writer) -> None:
+        store, call = self._store, self.service.call
+        assert store is not None
 
-    def _offer(
-        self,
-        outcome: Outcome,
-        content: Content,
-        metadata: bytes,
-        name: str,
-        number: int,
-        previous_hash: str,
-    ) -> bytes:
-        identity, key = self._pipeline.identity, self._pipeline.settings.key
-        outcome.time = time.time()
-        outcome.build(identity.agent_id, content, metadata, previous_hash, name)
-        outcome.sign(identity, key.sign)
-        statement = NamedLink(
-            agent_id=identity.agent_id,
-            writer=identity.writer,
-            public_key=identity.public_key,
-            time=from_epoch(outcome.time),
-            number=number,
-            chain_key=name,
-            previous_hash=previous_hash,
-            envelope=outcome.envelope or {},
-        )
-        return Signed.of("link", statement, key.sign).encode()
+        def wanted() -> bool:
+            return not item.is_gap
+
+        chain = named_chain(parts.agent_id, parts.chain_key or "")
+        place = self._next_places.pop(chain, None)
+        known = races = 0
+        while wanted():
+            number, previous_hash = place or call(partial(_next_place, store, chain, known), wanted)
+            offer = call(partial(_offer, item, parts, writer, number, previous_hash), wanted)
+            if call(partial(try_create_link, store, Link(chain, number, offer)), wanted):
+                if len(self._next_places) >= _REMEMBERED_CHAINS:
+                    self._next_places.clear()
+                self._next_places[chain] = number + 1, item.payload_hash or ""
+                item.ready = True
+                return
+            if races:
+                pause(min(races - 1, 2))
+            place, known, races = None, number + 1, races + 1
+
+
+def _next_place(store: ChainStore, chain: str, known: int) -> tuple[int, str]:
+    last = store.head(chain, known)
+    if last is None:
+        return 0, GENESIS
+    statement, signed = parse_link(last.data)
+    if not (isinstance(statement, NamedLink) and signed.is_by(statement.public_key, "link")):
+        raise DamagedError(f"link {last.number} of {chain} is damaged")
+    return last.number + 1, statement.envelope["payload_hash"]
+
+
+def _offer(item: Item, parts: Parts, writer: Writer, number: int, previous_hash: str) -> bytes:
+    """Builds and signs the record for this place, and returns its signed link."""
+    me = writer.identity
+    if writer.covers(now := time.time()):
+        item.time = now
+    item.build(parts, previous_hash)
+    item.sign(me.environment, me.public_key, writer.sign)
+    statement = NamedLink(
+        **authorship(me, from_epoch(item.time)),
+        number=number,
+        chain_key=parts.chain_key or "",
+        previous_hash=previous_hash,
+        envelope=parse(item.envelope or b"", "the envelope"),
+    )
+    return Signed.of("link", statement, writer.sign).encode()

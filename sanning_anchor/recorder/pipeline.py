@@ -1,95 +1,107 @@
-"""One writer: the stages of one anchorer in one process, wired together."""
+"""The stages of one anchorer in one process, wired together, and the ways to wait for them."""
 
 import asyncio
-import atexit
-import os
-import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sanning_anchor._support.redaction import describe
-from sanning_anchor._support.retrying import Dependency, remaining
-from sanning_anchor.formats.lease import Lease
-from sanning_anchor.formats.sealing import WriterIdentity
-from sanning_anchor.formats.times import now, shifted
-from sanning_anchor.recorder.appender import Appender
-from sanning_anchor.recorder.backlog import Backlog
+from sanning_anchor.recorder import exits, metrics
+from sanning_anchor.recorder.batching import ALREADY_CLOSED, Batching
+from sanning_anchor.recorder.health import Health, Monitor
+from sanning_anchor.recorder.item import Item
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.outcome import Outcome
 from sanning_anchor.recorder.publisher import Publisher
 from sanning_anchor.recorder.run_chain import RunChain
 from sanning_anchor.recorder.settings import Settings
-from sanning_anchor.recorder.signing import Signing
 from sanning_anchor.recorder.spool import Spool
+from sanning_anchor.recorder.threads import Bell, Countdown, spawn
 from sanning_anchor.recorder.warning import Warnings
-from sanning_anchor.recorder.workers import spawn
-from sanning_anchor.recorder.writer import Writer
+from sanning_anchor.recorder.writers import Writers
 
 if TYPE_CHECKING:
     from sanning_anchor.recorder.delivery import Delivery
 
-
-_GRACE_SECONDS = 0.5
-_OVERTIME_SECONDS = 3.0
 _ROOM_POLL_SECONDS = 0.002
+_OVERDUE_SECONDS = 5.0
+_SIGNING_OFF_SECONDS = 3.0
+"""The most that closing keeps back from waiting for records, to sign for those that it lost."""
 
 
 class Pipeline:
-    """Starts its threads and claims a number at the first record: unused, it leaves nothing."""
+    """Its threads start, and a writer opens, at the first record. Unused, it leaves nothing."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.identity = WriterIdentity(
-            settings.agent_id,
-            settings.environment,
-            settings.key.public_key,
-            settings.chain_store_place,
-            Lease(now(), shifted(now(), 3600)),
-        )
-        self.warnings = Warnings()
-        self.ledger = Ledger(self.warnings)
         self.closed = False
-        self._pid = os.getpid()
-        # A gap is logged under this lock, and a logging handler may itself record.
-        self._lock = threading.RLock()
-        self._closing = threading.Lock()
-        self._signing: Signing | None = None
-        self._writer: Writer | None = None
-        self._destination: Appender | Spool | None = None
-        self._publisher: Publisher | None = None
-        self._delivery: Delivery | None = None
-        self._finalizer: Any = None
-        self._backlogs: list[Backlog] = []
-        self._dependencies: list[Dependency] = []
+        self._warnings = warnings = Warnings()
+        self.ledger = Ledger(settings, warnings)
+        self._publisher = self._spool = None
+        if (store := settings.log_store) is not None:
+            if settings.chain_store is not None:
+                self._publisher = Publisher(settings, settings.chain_store, warnings)
+            if settings.spool is not None:
+                self._spool = Spool(settings, store, settings.spool, self._publisher, warnings)
+        self._writers = Writers(settings, self._spool, self._publisher)
+        self._delivery = self._new_delivery()
+        forward = self._delivery.add if self._delivery else self.ledger.deliver
+        self._batching = Batching(settings, self.ledger, self._writers, forward)
+        self._backlogs = [stage.backlog for stage in (self._batching, self._delivery) if stage]
+        others = self._batching.named_chains, self._spool, self._publisher, self._delivery
+        self._services = self._writers.services + [stage.service for stage in others if stage]
+        self._monitor = Monitor(self._check)
+        self._started = False
+        self._first_start = threading.Lock()
+        """Taken for good by the start that counts. Nobody waits for it."""
+        self._shut_down = False
 
-    def expect(self, outcome: Outcome) -> bool:
-        """Has `close` answer for a slot that leaves a trace before `submit`. False if closed."""
-        with self._lock:
-            if not self.closed:
-                self.ledger.admit(outcome)
-                if self._signing is None:
-                    self._start()
-            return not self.closed
+    def _new_delivery(self) -> "Delivery | None":
+        settings = self.settings
+        if settings.plane is None:
+            return None
+        from sanning_anchor.recorder.delivery import Delivery, Enrolment
 
-    def submit(self, outcome: Outcome, error: str | None = None) -> None:
-        """Hands a slot over; with `error`, as a gap, even if it was handed over. Never waits."""
-        with self._lock:
-            self.ledger.admit(outcome)
-            if self.closed:
-                if outcome.event_bytes and self.settings.key.in_process:
-                    outcome.sign(self.identity, self.settings.key.sign)
-                self.ledger.fail([outcome], error or "the anchorer was already closed")
+        enrolment = Enrolment(
+            settings.plane, settings.agent_id, settings.key, settings.previous_key
+        )
+        return Delivery(enrolment, self.ledger, settings.timeout)
+
+    def start(self) -> None:
+        """Starts the threads. Callers may race here, and Ctrl-C may cut in, so it can repeat."""
+        exits.arm()
+        running = Bell()
+
+        def run() -> None:
+            is_first = self._first_start.acquire(blocking=False)
+            for stage in (self._publisher, self._spool, self._monitor):
+                if is_first and stage:
+                    stage.start()
+            running.ring()
+            if is_first:
+                self._batching.run()
+
+        spawn("writer", run)
+        # Python may refuse threads at exit, so all must exist before the caller can leave.
+        running.wait(1)
+        self._started = True
+
+    def submit(self, item: Item, error: str | None = None) -> None:
+        """Queues a record. With `error` it becomes a gap, even if it was queued. Never waits."""
+        self.ledger.admit(item)
+        if error:
+            self.ledger.fail([item], error)
+            if not item.is_gap:
                 return
-            if error:
-                self.ledger.fail([outcome], error)
-                if not outcome.is_gap:
-                    return
-                # A copy, as another thread may have the slot in hand.
-                outcome = outcome.without_bytes()
-            (self._signing or self._start()).add(outcome)
+        if not self.closed:
+            if not self._started:
+                self.start()
+            self._batching.add(item)
+        # Checked again, as `close` may have begun without seeing this record.
+        if self.closed:
+            self.ledger.fail([item], ALREADY_CLOSED)
 
     def open_run(
         self, root_id: str, case_id: str | None, actor: str | None, results: list[Outcome]
@@ -99,173 +111,164 @@ class Pipeline:
 
     def report_gap(self, event_type: str, case_id: str | None, error: str) -> Outcome:
         """Reports a record that could not even be given a place in its run."""
-        outcome = Outcome(event_type, None, case_id)
-        self.submit(outcome, error)
-        return outcome
+        item = Item(event_type, None, case_id)
+        self.submit(item, error)
+        return Outcome(item)
 
-    def _must_wait(self) -> bool:
+    def countdown(self) -> Countdown:
+        return Countdown(self.settings.timeout)
+
+    def _has_room(self) -> bool:
         for backlog in self._backlogs:
             if backlog.is_worth_waiting_for():
-                self._hurry()
-                return True
-        return False
+                self._batching.hurry()
+                return False
+        return True
 
-    def make_room(self) -> None:
-        """Slows the caller to the pace of the slowest stage that is healthy."""
-        while self._must_wait():
-            time.sleep(_ROOM_POLL_SECONDS)
+    def make_room(self, countdown: Countdown | None = None) -> None:
+        """Slows the caller to the pace of the slowest stage that is working."""
+        if not self._has_room():
+            (countdown or self.countdown()).wait_for(self._has_room)
 
-    async def amake_room(self) -> None:
-        while self._must_wait():
+    async def amake_room(self, countdown: Countdown | None = None) -> None:
+        while not self._has_room():
+            countdown = countdown or self.countdown()
+            if not countdown.next_step():
+                return
             await asyncio.sleep(_ROOM_POLL_SECONDS)
 
-    def _hurry(self) -> None:
-        if self._signing:
-            self._signing.hurry()
+    def _watch(self, items: list[Item], wake: Callable[[], object]) -> bool:
+        """Has them written at once. False if none is pending."""
+        if is_pending := self.ledger.watch(items, wake):
+            self._batching.hurry()
+        return is_pending
 
-    def _watch(self, outcomes: Sequence[Outcome], callback: Callable[[], object]) -> bool:
-        """Has them written at once. False, with no call back, if none is pending."""
-        watching = self.ledger.watch(outcomes, callback)
-        if watching:
-            self._hurry()
-        return watching
+    def wait(self, items: list[Item], countdown: Countdown, spare: float = 0) -> bool:
+        """Whether they were all settled in time."""
+        bell, settled = Bell(), []
 
-    def wait(self, outcomes: Sequence[Outcome], seconds: float) -> bool:
-        settled = threading.Lock()
-        settled.acquire()
-        return not self._watch(outcomes, settled.release) or settled.acquire(timeout=seconds)
+        def wake() -> None:
+            settled.append(True)
+            bell.ring()
 
-    def settle(self, outcomes: Sequence[Outcome], seconds: float | None = None) -> None:
+        try:
+            return not self._watch(items, wake) or countdown.wait_for(settled.copy, bell, spare)
+        finally:
+            self.ledger.unwatch(wake)
+
+    def settle(self, outcomes: Iterable[Outcome], countdown: Countdown | None = None) -> None:
         """Waits until none is pending, making gaps of those that take too long."""
-        if not self.wait(outcomes, self.settings.timeout if seconds is None else seconds):
-            self._expire(outcomes)
+        items = _pending(outcomes)
+        if items and not self.wait(items, countdown or self.countdown()):
+            self._expire(items)
 
-    async def asettle(self, outcomes: Sequence[Outcome]) -> None:
-        loop, settled = asyncio.get_running_loop(), asyncio.Event()
+    async def asettle(
+        self, outcomes: Iterable[Outcome], countdown: Countdown | None = None
+    ) -> None:
+        """`settle` that holds neither the event loop nor a thread."""
+        items, loop, settled = _pending(outcomes), asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
             # The loop may have closed meanwhile.
             with suppress(RuntimeError):
                 loop.call_soon_threadsafe(settled.set)
 
-        if self._watch(outcomes, wake):
-            try:
-                async with asyncio.timeout(self.settings.timeout):
-                    await settled.wait()
-            except TimeoutError:
-                self._expire(outcomes)
-
-    def _expire(self, outcomes: Sequence[Outcome]) -> None:
-        causes = (dependency.error for dependency in self._dependencies)
-        cause = next(filter(None, causes), "a store, the signer or the plane has not answered")
-        self.ledger.fail(outcomes, f"not confirmed within {self.settings.timeout:g} s; {cause}")
-
-    def _start(self) -> Signing:
-        settings = self.settings
-        atexit.register(self.close)
-        if "multiprocessing.util" in sys.modules:
-            # A multiprocessing child exits without running atexit.
-            self._finalizer = sys.modules["multiprocessing.util"].Finalize(
-                None, self.close, exitpriority=0
-            )
-        after_storing: Callable[[list[Outcome]], None] = self.ledger.deliver
-        if settings.plane:
-            from sanning_anchor.recorder.delivery import Delivery, Enrolment
-
-            enrolment = Enrolment(
-                settings.plane, settings.agent_id, settings.key, settings.previous_key
-            )
-            self._delivery = Delivery(enrolment, self.ledger, settings.timeout)
-            self._backlogs.append(self._delivery.backlog)
-            after_storing = self._delivery.add
-        if settings.log_store is not None:
-            self._writer = self._start_writer(settings, after_storing)
-        after_signing = self._writer or self._delivery
-        assert after_signing is not None
-        self._signing = Signing(settings, self.identity, self.ledger, after_signing.add)
-        self._backlogs.append(self._signing.backlog)
-        self._dependencies.insert(0, self._signing.backlog.dependency)
-        if self._delivery:
-            self._dependencies.append(self._delivery.backlog.dependency)
-        return self._signing
-
-    def _start_writer(self, settings: Settings, forward: Callable[[list[Outcome]], None]) -> Writer:
-        assert settings.log_store is not None
-        if settings.chain_store is not None:
-            self._publisher = Publisher(
-                settings, self.identity, settings.chain_store, self.warnings
-            )
-        if settings.spool is None:
-            self._destination = Appender(settings.log_store, settings.timeout / 3)
-        else:
-            self._destination = Spool(
-                settings.log_store, settings.spool, settings.timeout, self._publisher, self.warnings
-            )
-        writer = Writer(
-            settings, self.identity, self.ledger, self._destination, self._publisher, forward
-        )
-        self._backlogs.append(writer.backlog)
-        self._dependencies.append(writer.store)
-        if self._publisher:
-            self._dependencies.append(self._publisher.chain_store)
-        return writer
-
-    def close(self) -> None:
-        """Takes `timeout` seconds at most, and a moment more to sign for what that cost.
-
-        The work has its own thread, so Ctrl-C cannot leave it half done, and neither a plugin
-        that hangs nor a lock that a signal handler's thread holds can keep the caller.
-        """
-        if os.getpid() != self._pid:
-            return
         try:
-            closer = spawn("close", self._close)
-        except RuntimeError:
-            # Python may refuse a thread at exit.
-            self._close()
-            return
-        closer.join(self.settings.timeout + _OVERTIME_SECONDS)
-        if closer.is_alive():
-            self.warnings.warn("closing ran out of time, and goes on in the background")
+            countdown = countdown or self.countdown()
+            if self._watch(items, wake) and not await countdown.await_event(settled):
+                self._expire(items)
+        finally:
+            self.ledger.unwatch(wake)
 
-    def _close(self) -> None:
-        with self._closing:
-            with self._lock:
-                running, self.closed = self._signing and not self.closed, True
-                pending = self.ledger.pending()
-            if running:
-                self._shut_down(pending, time.monotonic() + self.settings.timeout)
+    def _failure(self) -> str | None:
+        return next(filter(None, (service.problem() for service in self._services)), None)
 
-    def _shut_down(self, pending: list[Outcome], deadline: float) -> None:
-        assert self._signing is not None
-        self.settle(pending, remaining(deadline))
-        unstored = [each for each in pending if each.is_gap and each.content is not None]
-        strays = self._signing.stop() + unstored
-        if self._delivery:
-            self._delivery.stop()
-        if self._writer:
-            self._close_writer(
-                self._writer, strays, max(deadline, time.monotonic() + _GRACE_SECONDS)
+    def _expire(self, items: list[Item]) -> None:
+        cause = self._failure() or f"{self._suspects()} has not answered"
+        self.ledger.fail(items, f"not confirmed within {self.settings.timeout:g} s; {cause}")
+
+    def _suspects(self) -> str:
+        settings = self.settings
+        *others, last = [
+            f"the {name}"
+            for name, is_used in (
+                ("log store", settings.log_store is not None),
+                ("chain store", settings.chain_store is not None),
+                ("key store", settings.key_store is not None),
+                ("signer", not settings.key.in_process),
+                ("control plane", settings.plane is not None),
             )
-        atexit.unregister(self.close)
-        if self._finalizer:
-            self._finalizer.cancel()
+            if is_used
+        ]
+        return f"{', '.join(others)} or {last}" if others else last
 
-    def _close_writer(self, writer: Writer, strays: list[Outcome], deadline: float) -> None:
-        writer.close(strays, deadline)
-        if not writer.closed:
-            cause = writer.store.error or "the log store has not answered"
-            self.warnings.warn(f"this writer will verify as never closed: {cause}")
-        spool = self._destination if isinstance(self._destination, Spool) else None
-        reachable = spool.finish_draining(deadline) if spool else writer.closed
-        if self._publisher:
-            # The log store's own location is not worth waiting for when it has just failed.
-            hopeless = not reachable and self.settings.chain_store_place == "own"
-            self._publisher.close(time.monotonic() if hopeless else deadline)
-        if spool and writer.closed and self.settings.chain_store_place == "own":
+    def health(self) -> Health:
+        pending = self.ledger.pending()
+        oldest = time.monotonic() - next(iter(pending.values())) if pending else 0.0
+        _, last_error = max(
+            self.ledger.last_failure, *(each.last_failure for each in self._services)
+        )
+        return Health(
+            ok=not (self.closed or self._failure() or oldest > _OVERDUE_SECONDS),
+            pending=len(pending),
+            oldest_pending_seconds=oldest,
+            buffered=self._spool.buffered if self._spool else 0,
+            gaps=len(self.ledger.gaps),
+            last_error=last_error or None,
+        )
+
+    def _check(self) -> str | None:
+        """The monitor's round. Returns what holds recording up, if anything does."""
+        metrics.register()
+        health = self.health()
+        cause = self._failure()
+        if cause is None and health.oldest_pending_seconds > _OVERDUE_SECONDS:
+            cause = f"{self._suspects()} is slow or does not answer"
+        return cause and f"{cause} ({health.pending} records pending, {health.buffered} buffered)"
+
+    def close(self, countdown: Countdown, seconds: float) -> None:
+        """Settles what is pending, closes the writers and ends the threads, within `countdown`.
+
+        `seconds` is how long that lasts. The stages do the work while this only waits, so if Ctrl-C
+        cuts in, the next call finishes it.
+        """
+        self.closed = True
+        if not self._shut_down and (self._started or self._first_start.locked()):
+            self._finish(countdown, spare=min(_SIGNING_OFF_SECONDS, seconds / 3))
+        self._batching.finish()
+        for stage in (self._batching, self._delivery, self._spool, self._publisher, self._monitor):
+            if stage:
+                stage.stop()
+        self._shut_down = True
+
+    def _finish(self, countdown: Countdown, spare: float) -> None:
+        pending = list(self.ledger.pending())
+        if not self.wait(pending, countdown, spare):
+            self._expire(pending)
+        self._batching.finish()
+        countdown.wait_for(lambda: self._batching.finished, spare=spare / 4)
+        if not self._writers.all_closed:
+            cause = self._failure() or f"{self._suspects()} has not answered"
+            self._warnings.warn(f"this writer will verify as never closed: {cause}")
+        self._publish_the_end(countdown, spare / 4)
+        if self._writers.all_closed and not self._failure():
+            self._monitor.note_recovery()
+
+    def _publish_the_end(self, countdown: Countdown, spare: float) -> None:
+        spool, publisher = self._spool, self._publisher
+        is_stored = spool.finish(countdown, spare) if spool else self._writers.all_closed
+        # The log store's own location is not worth waiting for when it has just failed.
+        if publisher and (is_stored or self.settings.chain_store_place != "own"):
+            publisher.finish()
+            if not countdown.wait_for(lambda: publisher.finished, spare=spare):
+                cause = publisher.service.error or "the chain store has not answered"
+                self._warnings.warn(f"the closing head is not published: {cause}")
+        if spool:
             try:
-                spool.park_links()
-            except BaseException as error:
-                self.warnings.warn(f"the spool did not take the closing head: {describe(error)}")
-        if self._destination:
-            self._destination.stop()
+                countdown.call(spool.leave)
+            except Exception as error:
+                self._warnings.warn(f"the spool did not take the closing head: {describe(error)}")
+
+
+def _pending(outcomes: Iterable[Outcome]) -> list[Item]:
+    return [outcome._item for outcome in outcomes if outcome._item.status == "pending"]

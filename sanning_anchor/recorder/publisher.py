@@ -1,21 +1,19 @@
-"""Claims the writer's number and publishes its heads, off everyone's path."""
+"""Creates each writer's claim and heads in the chain store, on a thread that nobody waits for."""
 
-import threading
 import time
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from sanning_anchor._support.redaction import describe
-from sanning_anchor._support.retrying import Dependency, pause, remaining
-from sanning_anchor.errors import DamagedError, WitnessError
+from sanning_anchor._support.retrying import pause
+from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.links import (
     Claim,
     Head,
     LeaseBounds,
-    Statement,
     Timestamp,
+    WriterLink,
     claims_chain,
     heads_chain,
     parked_chain,
@@ -24,184 +22,212 @@ from sanning_anchor.formats.links import (
 from sanning_anchor.formats.sealing import WriterIdentity
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
-from sanning_anchor.plugins.loading import won
+from sanning_anchor.plugins.loading import try_create_link
 from sanning_anchor.plugins.protocols import ChainStore, Link
+from sanning_anchor.recorder.services import Service
 from sanning_anchor.recorder.settings import Settings
+from sanning_anchor.recorder.threads import Bell, spawn
+from sanning_anchor.recorder.timestamps import Timestamps
 from sanning_anchor.recorder.warning import Warnings
-from sanning_anchor.recorder.workers import Workers, spawn
+from sanning_anchor.recorder.writer import Writer
 from sanning_anchor.storage.chains import last_claims
 
 HEAD_SECONDS = 10.0
-_WITNESS_SECONDS = 5.0
+_POLL_SECONDS = 1.0
+
+
+def authorship(me: WriterIdentity, time: str) -> dict[str, Any]:
+    """The members that every link of a writer has, but for its number."""
+    return {
+        "agent_id": me.agent_id,
+        "writer": me.writer,
+        "public_key": me.public_key,
+        "time": time,
+        "certificate": me.certificate,
+    }
+
+
+@dataclass
+class _Progress:
+    """How far one writer's links have got."""
+
+    writer: Writer
+    newest: Batch | None = None
+    """Its newest batch in the log store, without entries. Set by the thread that stored it."""
+    closed: bool = False
+    """Whether the log store or the spool holds its final checkpoint."""
+    offered_claims: dict[int, bytes] = field(default_factory=dict)
+    """By number. An attempt that failed may have stored its link all the same."""
+    claimed: bool = False
+    offered_head: tuple[Batch, Link] | None = None
+    heads: int = 0
+    next_head_at: float = 0.0
+    published: Batch | None = None
+    timestamped: Batch | None = None
+
+    def signed(self, statement: WriterLink) -> bytes:
+        return Signed.of("link", statement, self.writer.sign).encode()
+
+    def head(self, batch: Batch, number: int | None, timestamp: Timestamp | None) -> bytes:
+        author = authorship(self.writer.identity, now())
+        final = batch.checkpoint.final
+        return self.signed(
+            Head(**author, number=number, checkpoint=batch.mark, final=final, witness=timestamp)
+        )
 
 
 class Publisher:
     """A head only ever names a batch that the log store holds."""
 
-    def __init__(
-        self, settings: Settings, identity: WriterIdentity, store: ChainStore, warnings: Warnings
-    ) -> None:
-        self._settings = settings
-        self._identity = identity
+    def __init__(self, settings: Settings, store: ChainStore, warnings: Warnings) -> None:
         self._store = store
         self._warnings = warnings
-        self.chain_store = Dependency("chain store")
-        self.claimed = threading.Event()
-        self._wake = threading.Condition()
-        self._unpublished: Batch | None = None
-        self._deadline: float | None = None
-        self._heads = 0
-        self._closing_head_published = False
-        self._witness_calls = Workers("witness", 2)
-        if settings.witness:
-            self._witness_calls.start()
-        self._thread = spawn("publisher", self._run)
+        self._timestamps = Timestamps(settings, warnings)
+        self.service = Service("chain store")
+        self._writers: dict[str, _Progress] = {}
+        """Those whose closing head is not published yet."""
+        self._known_claims = 0
+        self._bell = Bell()
+        self._finishing = False
+        self._stopped = False
+        self.finished = False
 
-    def stored(self, batch: Batch) -> None:
-        with self._wake:
-            self._unpublished = Batch(batch.signed, b"", ())
-            if not self._heads or self._deadline:
-                self._wake.notify()
+    def start(self) -> None:
+        spawn("publisher", self._run)
 
-    def close(self, deadline: float) -> None:
-        with self._wake:
-            self._deadline = deadline
-            self._wake.notify()
-        self._thread.join(remaining(deadline))
+    def add(self, writer: Writer) -> None:
+        """Has the writer claimed at once."""
+        self._writers[writer.identity.writer] = _Progress(writer)
+        self._bell.ring()
 
-    def park(self, spool: ChainStore, final: Batch) -> None:
-        """Leaves in the spool what the chain store did not take, for whoever drains it."""
-        statements: list[Statement] = []
-        if not self.claimed.is_set():
-            statements.append(
-                Claim(
-                    **self._author(), number=None, previous_writer=None, lease=self._identity.lease
-                )
-            )
-        if not self._closing_head_published:
-            statements.append(self._head(final, None))
-        chain = parked_chain(self._identity.agent_id, self._identity.writer)
-        for number, statement in enumerate(statements):
-            spool.create(Link(chain, number, self._signed(statement)))
+    def has_claim(self, writer: Writer) -> bool:
+        return self._writers[writer.identity.writer].claimed
 
-    def _author(self) -> dict[str, Any]:
-        me = self._identity
-        return {
-            "agent_id": me.agent_id,
-            "writer": me.writer,
-            "public_key": me.public_key,
-            "time": now(),
-            "certificate": me.certificate,
-        }
+    def stored(self, batch: Batch, spooled: bool = False) -> None:
+        """Notes that the log store, or only the spool, holds `batch`."""
+        progress = self._writers.get(batch.checkpoint.writer)
+        if progress is None:
+            return
+        if batch.checkpoint.final:
+            progress.closed = True
+        if not spooled:
+            progress.newest = without_entries(batch)
+            if progress.closed or not progress.heads:
+                self._bell.ring()
 
-    def _signed(self, statement: Statement) -> bytes:
-        return Signed.of("link", statement, self._settings.key.sign).encode()
+    def finish(self) -> None:
+        """Has the thread publish what is left, and end."""
+        self._finishing = True
+        self._bell.ring()
 
-    def _open(self) -> bool:
-        return self._deadline is None or remaining(self._deadline) > 0
+    def stop(self) -> None:
+        """Ends the retries of `finish`."""
+        self._stopped = True
+        self.finish()
 
-    def _persist(self, action: Callable[[], object]) -> bool:
-        """Even a refusal is tried again, slowly, while the writer lives: grants get mended."""
-        while True:
-            try:
-                self.chain_store.call(action, self._open)
-            except BaseException as error:
-                self._warnings.warn(self.chain_store.explain(error))
-                with self._wake:
-                    if self._deadline is not None:
-                        return False
-                    self._wake.wait_for(lambda: self._deadline is not None, 1)
-            else:
-                return True
+    def park(self, spool: ChainStore) -> None:
+        """Leaves the missing links of closed writers in the spool, for whoever drains it."""
+        for progress in self._writers.copy().values():
+            me, final = progress.writer.identity, progress.writer.final
+            if progress.closed and final:
+                links = [progress.head(final, None, None)]
+                if not progress.claimed:
+                    author = authorship(me, now())
+                    claim = Claim(**author, number=None, previous_writer=None, lease=me.lease)
+                    links.insert(0, progress.signed(claim))
+                for number, data in enumerate(links):
+                    spool.create(Link(parked_chain(me.agent_id, me.writer), number, data))
 
     def _run(self) -> None:
-        if self._persist(partial(self._claim, {})):
-            self.claimed.set()
-            while batch := self._next_batch():
-                head = self._head(batch, self._heads)
-                if not self._persist(partial(self._publish, head)):
-                    break
-                self._heads += 1
-                self._closing_head_published = head.final
-        self._witness_calls.stop()
+        """Even a refusal is tried again, slowly, until the anchorer closes: grants get mended."""
+        while not self._stopped:
+            last_round = self._finishing
+            try:
+                for progress in self._writers.copy().values():
+                    self.service.call(partial(self._publish, progress), lambda: not self._stopped)
+            except BaseException as error:
+                self._warnings.warn(self.service.explain(error))
+            if last_round:
+                break
+            self._bell.wait(_POLL_SECONDS)
+        self.finished = True
 
-    def _claim(self, offered: dict[int, bytes]) -> None:
-        """`offered` outlives a failed attempt, whose link may have arrived all the same."""
-        chain = claims_chain(self._identity.agent_id)
+    def _publish(self, progress: _Progress) -> None:
+        """Creates the links of one writer that are due."""
+        if not progress.claimed:
+            self._claim(progress)
+            progress.claimed = True
+        while offer := progress.offered_head or self._next_head(progress):
+            batch, link = progress.offered_head = offer
+            if not try_create_link(self._store, link):
+                self._warnings.warn(
+                    f"the chain store holds another link {link.number} of {link.chain}"
+                )
+            progress.offered_head, progress.published = None, batch
+            progress.heads += 1
+            progress.next_head_at = time.monotonic() + HEAD_SECONDS
+            if batch.checkpoint.final:
+                del self._writers[batch.checkpoint.writer]
+                return
+
+    def _next_head(self, progress: _Progress) -> tuple[Batch, Link] | None:
+        batch, me = progress.newest, progress.writer.identity
+        if batch is None:
+            return None
+        final = batch.checkpoint.final
+        timestamp = None
+        if final or (
+            batch is not progress.timestamped and self._timestamps.is_due(progress.writer)
+        ):
+            timestamp = self._timestamps.fetch(batch)
+            progress.timestamped = batch if timestamp else None
+        is_due = final or self._finishing or time.monotonic() >= progress.next_head_at
+        if not (timestamp or (is_due and batch is not progress.published)):
+            return None
+        head = progress.head(batch, progress.heads, timestamp)
+        return batch, Link(heads_chain(me.agent_id, me.writer), progress.heads, head)
+
+    def _claim(self, progress: _Progress) -> None:
+        me, offered = progress.writer.identity, progress.offered_claims
+        chain = claims_chain(me.agent_id)
         number, races = max(offered, default=0), 0
-        while not (number in offered and won(self._store, Link(chain, number, offered[number]))):
+        while not (offered and try_create_link(self._store, Link(chain, number, offered[number]))):
             if offered:
                 pause(min(races, 2))
                 races += 1
-            head = self._store.head(chain, number)
-            number = head.number + 1 if head else 0
-            offered[number] = self._signed(self._claim_after(head))
+            last = self._store.head(chain, max(number, self._known_claims))
+            number = last.number + 1 if last else 0
+            offered[number] = progress.signed(self._claim_after(last, me))
+        self._known_claims = number + 1
 
-    def _claim_after(self, head: Link | None) -> Claim:
-        before, lease = last_claims(self._store, head), self._identity.lease
-        bounds = LeaseBounds.after(before).including(lease)
+    def _claim_after(self, last: Link | None, me: WriterIdentity) -> Claim:
+        before = last_claims(self._store, last)
+        bounds = LeaseBounds.after(before).including(me.lease)
         known = max((claim.format_1_claims for claim in before), default=0)
-        old = self._store.head(claims_chain(self._identity.agent_id, 1), known)
+        old = self._store.head(claims_chain(me.agent_id, 1), known)
         return Claim(
-            **self._author(),
-            number=head.number + 1 if head else 0,
-            previous_writer=_writer_of(head),
-            lease=lease,
+            **authorship(me, now()),
+            number=last.number + 1 if last else 0,
+            previous_writer=_writer_of(last),
+            lease=me.lease,
             horizon=bounds.horizon,
             lag=bounds.lag,
             parked_writers=tuple(claim.writer for claim in before if claim.number is None),
             format_1_claims=max(known, old.number + 1 if old else 0),
         )
 
-    def _publish(self, head: Head) -> None:
-        """Ed25519 is deterministic, so a retry offers the same bytes."""
-        chain = heads_chain(head.agent_id, head.writer)
-        if not won(self._store, Link(chain, self._heads, self._signed(head))):
-            self._warnings.warn(
-                f"the chain store already holds another link {self._heads} of {chain}"
-            )
 
-    def _next_batch(self) -> Batch | None:
-        due = time.monotonic() + (HEAD_SECONDS if self._heads else 0)
-        with self._wake:
-            while self._deadline is None and (remaining(due) or not self._unpublished):
-                self._wake.wait(remaining(due) or HEAD_SECONDS)
-            batch, self._unpublished = self._unpublished, None
-            return batch
-
-    def _head(self, batch: Batch, number: int | None) -> Head:
-        return Head(
-            **self._author(),
-            number=number,
-            checkpoint=batch.mark,
-            final=batch.checkpoint.final,
-            witness=self._timestamp(batch) if number is not None else None,
-        )
-
-    def _timestamp(self, batch: Batch) -> Timestamp | None:
-        witness = self._settings.witness
-        if witness is None:
-            return None
-        patience = min(_WITNESS_SECONDS, self._settings.timeout / 4)
-        if self._deadline is not None:
-            patience = min(patience, remaining(self._deadline) / 2)
-        call = self._witness_calls.submit(partial(witness.timestamp, batch.signed.body))
-        try:
-            token = call.result(patience)
-            if not isinstance(token, bytes):
-                raise WitnessError("timestamp() must give bytes")
-            return Timestamp(witness.kind, token)
-        except BaseException as error:
-            call.cancel()
-            self._warnings.warn(
-                f"a head has no timestamp, as the witness failed: {describe(error)}"
-            )
-            return None
+def without_entries(batch: Batch) -> Batch:
+    """All that a head needs of a batch."""
+    light = Batch(batch.signed, b"", ())
+    vars(light).update(checkpoint=batch.checkpoint)
+    return light
 
 
 def _writer_of(claim: Link | None) -> str | None:
     """A damaged claim is for `verify` to report; it must not keep a new writer out."""
     try:
-        return parse_link(claim.data)[0].writer if claim else None
+        statement = parse_link(claim.data)[0] if claim else None
     except DamagedError:
         return None
+    return statement.writer if isinstance(statement, WriterLink) else None

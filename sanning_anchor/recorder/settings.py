@@ -1,29 +1,45 @@
 """An anchorer's arguments, checked and opened."""
 
-import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sanning_anchor._support.redaction import describe
-from sanning_anchor._support.retrying import Dependency, is_lasting, until
 from sanning_anchor.errors import ConfigurationError
 from sanning_anchor.formats.checkpoint import ChainStorePlace
 from sanning_anchor.formats.envelope import Environment
+from sanning_anchor.formats.lease import MAX_LEASE_SECONDS
 from sanning_anchor.formats.record import check_identifier
 from sanning_anchor.plugins import loading
-from sanning_anchor.plugins.protocols import ChainStore, LogStore, Witness
+from sanning_anchor.plugins.protocols import ChainStore, KeyStore, LogStore, Witness
 from sanning_anchor.recorder.key import Key
-from sanning_anchor.recorder.warning import logger
+from sanning_anchor.recorder.startup import NotReachedError, try_out
+from sanning_anchor.recorder.threads import Countdown
+from sanning_anchor.recorder.warning import log
+from sanning_anchor.storage.draining import prepare_spool
 
 if TYPE_CHECKING:
     from sanning_anchor.plane.client import Plane
 
 T = TypeVar("T")
 
-_START_SECONDS = 1.0
-_LONGEST_TIMEOUT = 86_400
+SWITCHES = ("fail_closed", "close_on_sigterm", "delegate", "spool_first")
+DURATIONS = {
+    "timeout": (0.001, 86_400),
+    "lease": (0.1, MAX_LEASE_SECONDS),
+    "witness_interval": (0, 86_400),
+}
+"""The least and the most seconds that each may be."""
+
+_NEEDS = {
+    "spool": "log_store",
+    "witness": "log_store",
+    "key_store": "log_store",
+    "spool_first": "spool",
+}
+_SPOOLED_START_SECONDS = 1.0
+_SHORTEST_START_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -36,127 +52,185 @@ class Settings:
     chain_store: ChainStore | None
     chain_store_place: ChainStorePlace
     spool: LogStore | None
+    key_store: KeyStore | None
     witness: Witness | None
     plane: "Plane | None"
     fail_closed: bool
+    close_on_sigterm: bool
+    delegate: bool
+    spool_first: bool
     timeout: float
+    lease: float
+    witness_interval: float
+
+    @property
+    def signs_locally(self) -> bool:
+        """Whether envelopes are signed by a key in this process."""
+        return self.key.in_process or self.delegate
+
+    @property
+    def parks_links(self) -> bool:
+        """Whether the spool can hold claims and heads: whoever drains it knows where they go."""
+        return self.spool is not None and self.chain_store_place == "own"
 
 
-def _environment(value: object) -> Environment:
-    if value == "dev":
-        return "dev"
-    if value == "production":
-        return "production"
-    raise ConfigurationError(f"environment must be 'dev' or 'production', and is {value!r:.60}")
+class SettingError(ConfigurationError):
+    """A `ConfigurationError` that knows which argument is at fault."""
+
+    def __init__(self, message: str, setting: str = "") -> None:
+        super().__init__(message if message.startswith(setting) else f"{setting}: {message}")
+        self.setting = setting
+
+
+@contextmanager
+def _about(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigurationError as error:
+        raise SettingError(str(error), setting) from None
 
 
 def _agent_id(subject: object) -> str:
-    if not isinstance(subject, Mapping) or dict(subject, agent_id=0) != {
-        "type": "agent",
-        "agent_id": 0,
-    }:
+    shape = {"type": "agent", "agent_id": None}
+    if not isinstance(subject, Mapping) or {**subject, "agent_id": None} != shape:
         raise ConfigurationError("subject must be {'type': 'agent', 'agent_id': ...}, and no more")
-    return check_identifier(subject.get("agent_id"), "the subject's agent_id", ConfigurationError)
+    return check_identifier(subject.get("agent_id"), "its agent_id", ConfigurationError)
 
 
-def _timeout(value: object) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not 0 < value <= _LONGEST_TIMEOUT
-    ):
-        raise ConfigurationError(
-            f"timeout must be seconds, above 0 and up to a day, and is {value!r}"
-        )
-    return float(value)
+def _check_plain_values(given: Mapping[str, Any]) -> None:
+    def refuse(setting: str, rule: str) -> SettingError:
+        return SettingError(f"{setting} must be {rule}, and is {given[setting]!r:.60}", setting)
+
+    if given["environment"] not in ("dev", "production"):
+        raise refuse("environment", "'dev' or 'production'")
+    for name in SWITCHES:
+        if given[name] not in (True, False):
+            raise refuse(name, "True or False")
+    for name, (least, most) in DURATIONS.items():
+        value = given[name]
+        if isinstance(value, bool) or not (
+            isinstance(value, int | float) and least <= value <= most
+        ):
+            raise refuse(name, f"a number of seconds from {least} to {most}")
 
 
-def _prepare(store: object, role: str, may_be_down: bool = False) -> None:
-    try:
-        Dependency(role).call(
-            lambda: loading.call_optional(store, "prepare"),
-            until(time.monotonic() + _START_SECONDS),
-        )
-    except Exception as error:
-        if is_lasting(error) or not may_be_down:
-            raise ConfigurationError(f"the {role} cannot be used: {describe(error)}") from None
-        logger.warning("starting on the spool, as the %s is down: %s", role, describe(error))
+def _check_combinations(given: Mapping[str, Any]) -> None:
+    if given["log_store"] is None and given["api_key"] is None:
+        message = "records would go nowhere: give a log_store, an api_key or both"
+        raise SettingError(message, "log_store")
+    for name, needed in _NEEDS.items():
+        if given[name] not in (None, False) and given[needed] is None:
+            raise SettingError(f"{name} needs a {needed}", name)
+    if given["delegate"] and given["api_key"] is not None:
+        message = "delegate cannot go with an api_key: the plane accepts only the signer's key"
+        raise SettingError(message, "delegate")
+    if given["signer"] is None:
+        message = "a signer is needed; make a key with: sanning-anchor keygen FILE"
+        raise SettingError(message, "signer")
 
 
-def open_settings(
-    opened: ExitStack,
-    *,
-    environment: object,
-    signer: Any,
-    subject: object,
-    log_store: Any,
-    chain_store: Any,
-    api_key: object,
-    base_url: str | None,
-    fail_closed: bool,
-    timeout: object,
-    spool: Any,
-    witness: Any,
-    previous_signer: Any,
-) -> Settings:
-    """Checks what is cheap first, so that a typo creates nothing. `opened` gets what to close."""
+def _open_plane(given: Mapping[str, Any]) -> "Plane":
+    from sanning_anchor.plane.client import Plane, check_api_key
 
-    def open_given(opener: Callable[[Any], T], target: object) -> T | None:
-        if target is None:
+    with _about("api_key"):
+        api_key = check_api_key(given["api_key"], given["environment"])
+    with _about("base_url"):
+        return Plane(api_key, given["base_url"], given["timeout"])
+
+
+def _is_same_place(store: object, other: object) -> bool:
+    place = loading.location_of(store)
+    return store is other or (place is not None and place == loading.location_of(other))
+
+
+def open_settings(given: Mapping[str, Any], opened: ExitStack) -> Settings:
+    """Checks the arguments of `Anchorer`, and opens and tests what they name.
+
+    What is cheap comes first, so that a typo creates nothing. `opened` gets what must be closed.
+    """
+    _check_plain_values(given)
+    with _about("subject"):
+        agent_id = _agent_id(given["subject"])
+    _check_combinations(given)
+    countdown = Countdown(max(given["timeout"], _SHORTEST_START_SECONDS))
+
+    def open_given(setting: str, opener: Callable[[Any], T]) -> T | None:
+        if (target := given[setting]) is None:
             return None
-        return opened.enter_context(loading.closing_if_opened(opener(target), target))
+        with _about(setting):
+            return opened.enter_context(loading.closing_if_opened(opener(target), target))
 
-    known_environment, agent_id = _environment(environment), _agent_id(subject)
-    seconds = _timeout(timeout)
+    def open_key(setting: str) -> Key | None:
+        signer = open_given(setting, loading.open_signer)
+        with _about(setting):
+            return None if signer is None else Key(signer, countdown)
+
     plane = None
-    if api_key is not None:
-        from sanning_anchor.plane.client import Plane, check_api_key
-
-        plane = Plane(check_api_key(api_key, known_environment), base_url, seconds)
+    if given["api_key"] is not None:
+        plane = _open_plane(given)
         opened.callback(plane.close)
-    elif log_store is None:
-        raise ConfigurationError("records would go nowhere: give a log_store, an api_key or both")
-    if log_store is None and (spool is not None or witness is not None):
-        raise ConfigurationError("spool and witness need a log_store")
-    if spool is not None and spool == log_store:
-        raise ConfigurationError("the spool must be another store than the log_store")
+    key, previous_key = open_key("signer"), open_key("previous_signer")
+    assert key is not None
 
-    current = open_given(loading.open_signer, signer)
-    if current is None:
-        raise ConfigurationError("a signer is needed; make a key with: sanning-anchor keygen FILE")
-    key = Key(current)
-    previous = open_given(loading.open_signer, previous_signer)
-    previous_key = None if previous is None else Key(previous)
-
-    logs = open_given(loading.open_log_store, log_store)
+    logs = open_given("log_store", loading.open_log_store)
     place: ChainStorePlace = "separate"
-    if logs is not None and chain_store in (None, log_store):
-        chains = loading.chain_store_beside(logs, log_store)
+    if logs is not None and given["chain_store"] in (None, given["log_store"]):
+        chains = loading.chain_store_beside(logs, given["log_store"])
         place = "none" if chains is None else "own"
         if chains is not None:
             opened.enter_context(loading.closing_if_opened(chains, logs))
     else:
-        chains = open_given(loading.open_chain_store, chain_store)
-    if witness is not None and chains is None:
-        raise ConfigurationError("a witness needs a chain_store, which keeps its timestamps")
-    second = open_given(loading.open_log_store, spool)
-    attester = open_given(loading.open_witness, witness)
+        chains = open_given("chain_store", loading.open_chain_store)
+    if given["witness"] is not None and chains is None:
+        raise SettingError("witness needs a chain_store, which keeps its timestamps", "witness")
+    spool = open_given("spool", loading.open_log_store)
+    if spool is not None and (
+        given["spool"] == given["log_store"]
+        or any(_is_same_place(spool, s) for s in (logs, chains))
+    ):
+        raise SettingError("spool must be another store than log_store and chain_store", "spool")
+    if (keys := open_given("key_store", loading.open_key_store)) is not None:
+        with _about("key_store"):
+            loading.require_apart(keys, logs, chains, spool)
 
-    _prepare(second, "spool")
-    _prepare(logs, "log store", may_be_down=second is not None)
-    if id(chains) != id(logs):
-        _prepare(chains, "chain store", may_be_down=second is not None)
-    return Settings(
-        environment=known_environment,
+    settings = Settings(
+        environment=given["environment"],
         agent_id=agent_id,
         key=key,
         previous_key=previous_key,
         log_store=logs,
         chain_store=chains,
         chain_store_place=place,
-        spool=second,
-        witness=attester,
+        spool=spool,
+        key_store=keys,
+        witness=open_given("witness", loading.open_witness),
         plane=plane,
-        fail_closed=bool(fail_closed),
-        timeout=seconds,
+        **{name: given[name] for name in (*SWITCHES, *DURATIONS)},
     )
+    _prepare_stores(settings, countdown)
+    return settings
+
+
+def _prepare_stores(settings: Settings, countdown: Countdown) -> None:
+    """With a spool, the log store and chain store may be down."""
+    logs, chains, spool = settings.log_store, settings.chain_store, settings.spool
+    if settings.key_store is not None:
+        with _about("key_store"):
+            try_out("key store", partial(loading.prepare, settings.key_store), countdown)
+    if spool is not None:
+        with _about("spool"):
+            try_out("spool", partial(prepare_spool, spool, settings.agent_id), countdown)
+    for role, store in (
+        ("log store", logs),
+        ("chain store", None if id(chains) == id(logs) else chains),
+    ):
+        if store is None:
+            continue
+        patience = countdown if spool is None else Countdown(_SPOOLED_START_SECONDS)
+        with _about(role.replace(" ", "_")):
+            try:
+                try_out(role, partial(loading.prepare, store), patience)
+            except NotReachedError as error:
+                if spool is None:
+                    raise
+                log(f"starting on the spool, as {error}")

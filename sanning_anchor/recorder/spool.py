@@ -1,184 +1,207 @@
-"""A second store that takes batches while the log store will not."""
+"""A second store that holds batches until the log store has them."""
 
-import threading
+import time
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
 from sanning_anchor._support.redaction import describe
-from sanning_anchor._support.retrying import is_lasting, pause, remaining
+from sanning_anchor._support.retrying import is_lasting, pause
 from sanning_anchor.errors import StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.plugins.loading import chain_store_beside
-from sanning_anchor.plugins.protocols import BatchRef, LogStore, Selection
-from sanning_anchor.recorder.appender import Appender
-from sanning_anchor.recorder.publisher import Publisher
+from sanning_anchor.formats.checkpoint import Checkpoint
+from sanning_anchor.plugins.loading import supports
+from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Drainable, LogStore, Selection
+from sanning_anchor.recorder.item import Receipt
+from sanning_anchor.recorder.publisher import Publisher, without_entries
+from sanning_anchor.recorder.services import Appender, Service, once
+from sanning_anchor.recorder.settings import Settings
+from sanning_anchor.recorder.threads import Bell, Countdown, spawn
 from sanning_anchor.recorder.warning import Warnings
-from sanning_anchor.recorder.workers import spawn
-from sanning_anchor.storage.transfer import copy
+from sanning_anchor.storage.draining import Drain, holds, lineage_of, read_whole
 
+MAX_LEAD_BATCHES = 10_000
+"""Under `spool_first`, how far the writer may get ahead of a log store that works."""
 _STORE_PATIENCE_SECONDS = 2.0
 _CATCH_UP_SECONDS = 0.5
 _RETRY_LEFTOVERS_SECONDS = 5.0
 
 
 class _Spooled(NamedTuple):
-    writer: str
-    number: int
-    start: str
-    drained: threading.Event
+    batch: Batch
+    """Without its entries."""
+    receipt: Receipt
 
 
 class Spool:
-    """Once a batch is spooled, later ones queue behind it until it is drained.
+    """Once a batch is spooled, later ones queue behind it, and one thread drains them in order.
 
-    The log store thus always holds an unbroken start of the writer's chain, and an undrained
-    spool reads as a writer that has not closed.
+    So the log store never holds a batch without those before it, and an undrained spool reads as a
+    writer that has not closed. The same thread drains what earlier processes left.
     """
 
     def __init__(
         self,
+        settings: Settings,
         store: LogStore,
         spool: LogStore,
-        timeout: float,
         publisher: Publisher | None,
         warnings: Warnings,
     ) -> None:
-        self._store = Appender(store, min(_STORE_PATIENCE_SECONDS, timeout / 4))
-        self._spool = spool
-        self._spool_appender = Appender(spool, timeout / 2)
+        self._settings = settings
+        self._store, self._spool = store, spool
         self._publisher = publisher
         self._warnings = warnings
-        self._changed = threading.Condition()
+        self.service = Service("log store")
         self._waiting: deque[_Spooled] = deque()
-        self._refs: dict[int, BatchRef] = {}
-        self._drained = 0
-        self._failures = 0
-        self._store_is_back = False
-        self._stopping = False
-        self._final: Batch | None = None
-        spawn("spool", self._drain)
+        self._bell = Bell()
+        self._finishing = False
+        self._stopped = False
+        # The writer's thread changes these.
+        self._to_store = Appender(store, min(_STORE_PATIENCE_SECONDS, settings.timeout / 4))
+        self._to_spool = Appender(spool, settings.timeout / 2)
+        self._lineage: str | None = None
+        self._records_in = 0
+        # The draining thread changes these.
+        self._drainer = Appender(store, settings.timeout / 3)
+        self._refs: dict[tuple[str, int], BatchRef] = {}
+        self._records_out = self._batches_out = self._failures = 0
+        self._has_leftovers = True
 
-    def append(self, batch: Batch) -> threading.Event | None:
-        """None if the log store took it; else an event that is set once it has."""
-        checkpoint = batch.checkpoint
-        if checkpoint.final:
-            self._final = batch
+    def start(self) -> None:
+        spawn("spool", self._run)
+
+    @property
+    def buffered(self) -> int:
+        """How many of this process's records only the spool holds."""
+        return self._records_in - self._records_out
+
+    def append(self, batch: Batch) -> Receipt | None:
+        """One attempt. Returns a receipt if the spool took the batch, None if the log store did."""
+        self._lineage = lineage_of(batch.checkpoint.writer)
         self._let_drain_gain()
-        refused = False
+        attempts = [self._append_to_spool]
         if not self._waiting:
+            attempts.insert(self._settings.spool_first, self._append_to_store)
+        errors: list[BaseException] = []
+        for attempt in attempts:
             try:
-                self._store.append(batch)
+                return attempt(batch)
             except BaseException as error:
-                self._warnings.warn(f"spooling, as the log store failed: {describe(error)}")
-                self._store_is_back, refused = False, is_lasting(error)
-            else:
-                return None
+                errors.append(error)
+        # The batch is given up only when both have refused for good.
+        kind = StoreError if sum(map(is_lasting, errors)) == 2 else StoreUnavailableError
+        raise kind(f"and so did the spool: {'; '.join(map(describe, errors))}")
+
+    def _append_to_store(self, batch: Batch) -> Receipt | None:
         try:
-            self._spool_appender.append(batch)
+            self.service.call(partial(self._to_store.append, batch), once)
         except BaseException as error:
-            # The batch is given up only when both have refused for good.
-            kind = StoreError if refused and is_lasting(error) else StoreUnavailableError
-            raise kind(f"and so did the spool: {describe(error)}") from None
-        drained = threading.Event()
-        with self._changed:
-            self._waiting.append(
-                _Spooled(checkpoint.writer, checkpoint.batch, checkpoint.interval_start, drained)
-            )
-            self._changed.notify_all()
-        return drained
+            self._warnings.warn(f"spooling, as the log store failed: {describe(error)}")
+            raise
+        return None
+
+    def _append_to_spool(self, batch: Batch) -> Receipt | None:
+        self._to_spool.append(batch)
+        receipt = Receipt()
+        self._records_in += len(batch.entries)
+        self._waiting.append(_Spooled(without_entries(batch), receipt))
+        self._bell.ring()
+        return receipt
 
     def _let_drain_gain(self) -> None:
-        """Two out for each one in, or a busy writer would never leave the spool."""
-        with self._changed:
-            target = self._drained + 2
-            self._changed.wait_for(
-                lambda: not (self._waiting and self._store_is_back) or self._drained >= target,
-                _CATCH_UP_SECONDS,
+        """Lets two batches out for each one in, or a busy writer would never leave the spool."""
+        allowed = MAX_LEAD_BATCHES if self._settings.spool_first else 0
+        if len(self._waiting) > allowed:
+            target = self._batches_out + min(len(self._waiting), 2)
+            Countdown(_CATCH_UP_SECONDS).wait_for(
+                lambda: self.service.error or self._batches_out >= target
             )
 
-    def _drain(self) -> None:
-        failures_in_a_row = 0
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._stopping)
-                if self._stopping:
-                    return
+    def _run(self) -> None:
+        failures_in_a_row, leftovers_at = 0, 0.0
+        while not self._stopped:
+            is_due = time.monotonic() >= leftovers_at or (self._finishing and not self._waiting)
             try:
-                self._drain_one(self._waiting[0])
+                if self._has_leftovers and is_due:
+                    leftovers_at = time.monotonic() + _RETRY_LEFTOVERS_SECONDS
+                    self.service.call(self._drain_leftovers, once)
+                    self._has_leftovers = False
+                elif self._waiting:
+                    self.service.call(self._drain_oldest, once)
+                else:
+                    self._bell.wait(_RETRY_LEFTOVERS_SECONDS)
                 failures_in_a_row = 0
-            except BaseException as error:
-                self._warnings.warn(f"the spool is not drained yet: {describe(error)}")
-                with self._changed:
-                    self._store_is_back = False
-                    self._failures += 1
-                    self._changed.notify_all()
+            except BaseException:
+                self._failures += 1
                 pause(failures_in_a_row)
                 failures_in_a_row += 1
+        self._drainer.stop()
 
-    def _drain_one(self, spooled: _Spooled) -> None:
-        if spooled.number not in self._refs:
-            found = self._spool.find(Selection(start=spooled.start))
-            self._refs = {ref.number: ref for ref in found if ref.writer == spooled.writer}
-        batch = self._spool.read(self._refs[spooled.number])
-        if batch.problems:
-            raise StoreError(f"the spool is damaged: {batch.problems[0]}")
-        self._store.append(batch)
+    def _drain_leftovers(self) -> None:
+        chains = self._settings.chain_store if self._settings.parks_links else None
+        drain = Drain(self._spool, self._store, chains, self._settings.agent_id, self._is_own)
+        drain.run()
+        for problem in drain.problems:
+            self._warnings.warn(f"the spool is not drained: {problem}")
+
+    def _is_own(self, lineage: str) -> bool:
+        return lineage == self._lineage
+
+    def _drain_oldest(self) -> None:
+        light, receipt = self._waiting[0]
+        checkpoint = light.checkpoint
+        if ref := self._find(checkpoint):
+            self._drainer.append(read_whole(self._spool, ref))
+            if supports(self._spool, Drainable):
+                self._spool.remove_batch(ref)
+        # Another process may have drained it.
+        elif not holds(self._store, checkpoint, checkpoint.batch):
+            raise StoreError(f"batch {checkpoint.batch} of {checkpoint.writer} has left the spool")
         if self._publisher:
-            self._publisher.stored(batch)
-        spooled.drained.set()
-        with self._changed:
-            self._waiting.popleft()
-            self._drained += 1
-            self._store_is_back = True
-            self._changed.notify_all()
+            self._publisher.stored(light)
+        self._records_out += checkpoint.leaf_count
+        self._batches_out += 1
+        self._waiting.popleft()
+        receipt.drained = True
 
-    def finish_draining(self, deadline: float) -> bool:
-        """Whether all is drained. Stops waiting once a fresh attempt has failed."""
-        with self._changed:
-            enough = self._failures + 2
-            self._changed.wait_for(
-                lambda: not self._waiting or self._failures >= enough, remaining(deadline)
+    def _find(self, checkpoint: Checkpoint) -> BatchRef | None:
+        """Lists the spool only if its last listing does not have this batch."""
+        place = checkpoint.writer, checkpoint.batch
+        if place not in self._refs:
+            found = self._spool.find(
+                Selection(checkpoint.agent_id, start=checkpoint.interval_start)
             )
-            if self._waiting:
-                self._warnings.warn(
-                    f"{len(self._waiting)} batches stay in the spool; the next anchorer on it "
-                    "drains them, and so does: sanning-anchor copy SPOOL STORE"
-                )
-            return not self._waiting
+            self._refs = {(ref.writer, ref.number): ref for ref in found}
+        return self._refs.pop(place, None)
 
-    def park_links(self) -> None:
-        chains = chain_store_beside(self._spool, None)
-        if self._publisher and self._final and chains:
-            self._publisher.park(chains, self._final)
+    def finish(self, countdown: Countdown, spare: float) -> bool:
+        """Waits for the draining, until a fresh attempt fails. Whether all its own is drained."""
+        enough = self._failures + 2
+
+        def is_over() -> bool:
+            done = not (self._waiting or self._has_leftovers)
+            return done or self._failures >= enough or self._stopped
+
+        self._finishing = True
+        self._bell.ring()
+        countdown.wait_for(is_over, spare=spare)
+        if self._waiting:
+            self._warnings.warn(
+                f"{len(self._waiting)} batches stay in the spool; the next anchorer on it "
+                "drains them, and so does: sanning-anchor copy SPOOL STORE"
+            )
+        return not self._waiting
+
+    def leave(self) -> None:
+        """Parks the links that the chain store did not take, and tidies the spool."""
+        if self._publisher and self._settings.parks_links and supports(self._spool, ChainStore):
+            self._publisher.park(self._spool)
+        if self._batches_out and supports(self._spool, Drainable):
+            self._spool.tidy()
 
     def stop(self) -> None:
-        with self._changed:
-            self._stopping = True
-            self._changed.notify_all()
-        self._store.stop()
-        self._spool_appender.stop()
-
-
-class Leftovers:
-    """Drains what earlier processes left in the spool, in the background."""
-
-    def __init__(self, store: LogStore, spool: LogStore, agent_id: str, warnings: Warnings) -> None:
-        self._closing = threading.Event()
-
-        def drain() -> None:
-            last_try = False
-            while not last_try:
-                last_try = self._closing.is_set()
-                try:
-                    for problem in copy(spool, store, agent=agent_id, jobs=1, timeout=0).problems:
-                        warnings.warn(f"the spool is damaged: {problem}")
-                    return
-                except BaseException as error:
-                    warnings.warn(f"the spool is not drained yet: {describe(error)}")
-                self._closing.wait(_RETRY_LEFTOVERS_SECONDS)
-
-        self._thread = spawn("leftovers", drain)
-
-    def close(self, deadline: float) -> None:
-        self._closing.set()
-        self._thread.join(remaining(deadline))
+        self._stopped = True
+        self._bell.ring()
+        self._to_store.stop()
+        self._to_spool.stop()

@@ -1,4 +1,4 @@
-"""Says what went wrong without saying it a thousand times."""
+"""The library's logger, and warnings that do not flood it."""
 
 import logging
 import time
@@ -7,6 +7,12 @@ from contextlib import suppress
 logger = logging.getLogger("sanning_anchor")
 
 _QUIET_SECONDS = 30
+
+
+def log(message: str) -> None:
+    """Logs a warning. A logging handler that raises must not end the stage that warns."""
+    with suppress(Exception):
+        logger.warning("%s", message)
 
 
 class Warnings:
@@ -21,6 +27,4 @@ class Warnings:
             if len(self._last_logged) > 256:
                 self._last_logged.clear()
             self._last_logged[message] = now
-            # A logging handler that raises must not end the stage that warns.
-            with suppress(Exception):
-                logger.warning("%s", message)
+            log(message)

@@ -15,7 +15,8 @@ from sanning_anchor.formats.lease import Lease
 from sanning_anchor.formats.record import GENESIS
 from sanning_anchor.formats.sealing import Tip, WriterIdentity, seal
 from sanning_anchor.formats.times import parse_time
-from sanning_anchor.recorder.outcome import Content, Outcome
+from sanning_anchor.recorder.item import Item, Parts
+from sanning_anchor.recorder.outcome import Content
 
 T = TypeVar("T")
 
@@ -49,14 +50,14 @@ class SampleWriter:
         """A record for each content. `lost_from` is the run and case of one lost record."""
         entries = []
         for seq, data in enumerate(contents):
-            outcome = Outcome("langchain.artifact" if run_id else "event", run_id, case_id)
-            outcome.time = parse_time(time).timestamp()
+            item = Item("langchain.artifact" if run_id else "event", run_id, case_id)
+            item.time = parse_time(time).timestamp()
             run = {"run": {"run_id": run_id, "root_run_id": run_id, "seq": seq}} if run_id else {}
             content = Content.of(data or b"")._replace(data=data)
             encoded = canonical({**run, **(metadata or {})})
-            outcome.build(self.identity.agent_id, content, encoded, GENESIS, run_id)
-            outcome.sign(self.identity, self._sign)
-            entries.append(Entry(outcome.envelope_bytes or b"", outcome.event_bytes or b"", data))
+            item.build(Parts(self.identity.agent_id, content, encoded, run_id), GENESIS)
+            item.sign("dev", self.identity.public_key, self._sign)
+            entries.append(Entry(item.envelope or b"", item.record or b"", data))
         batch = seal(
             self.identity,
             self._sign,

@@ -74,14 +74,17 @@ def nested(levels):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"content": "text"}, "must be bytes"),
+        ({"content": {1, 2}}, "bytes, text or a JSON value"),
+        ({"content": "\ud83d"}, "lone surrogate"),
+        ({"actor": ""}, "actor"),
+        ({"follows": "4471"}, "not a reference"),
         *(
             ({"event_type": each}, "event_type")
             for each in ("paid", "Claim.Paid", "a.b\n", "a." + "b" * 63)
         ),
         ({"event_type": "agent.started"}, "agent.* schema"),
         ({"event_type": "langchain.tool_end", "metadata": {"run": {}}}, "only a handler"),
-        ({"case_id": "a b"}, "case_id"),
+        ({"case_id": "a\nb"}, "case_id"),
         ({"chain": ""}, "chain"),
         ({"metadata": [1]}, "mapping"),
         *(

@@ -50,12 +50,27 @@ class HexKey(RemoteSigner):
         ({"timeout": 0}, "timeout"),
         ({"timeout": float("nan")}, "timeout"),
         ({"timeout": "30"}, "timeout"),
+        ({"lease": 86_401}, "^lease must be a number of seconds"),
+        ({"witness_interval": -1}, "^witness_interval must be"),
+        *(
+            ({name: "false"}, f"^{name} must be True or False, and is 'false'")
+            for name in ("fail_closed", "close_on_sigterm", "delegate", "spool_first")
+        ),
+        *(
+            ({name: ""}, f"^{name}: a path or URL is empty")
+            for name in ("spool", "chain_store", "key_store", "witness", "signer")
+        ),
+        ({"spool": "./trail/"}, "^spool must be another store"),
+        ({"spool_first": True}, "spool_first needs a spool"),
+        ({"delegate": True, "api_key": "sanning_test_a"}, "delegate cannot go with an api_key"),
+        ({"key_store": "trail/keys"}, "^key_store: .* apart"),
+        ({"key_store": "spool", "spool": "spool"}, "^key_store: .* apart"),
     ],
 )
 def test_what_cannot_work_fails_at_construction(options, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ConfigurationError, match=cause) as raised:
-        anchorer_on(**{"log_store": "trail", **options})
+        anchorer_on(**{"log_store": "trail", "timeout": 0.1, **options})
     shown = "".join(traceback.format_exception(raised.value, limit=0))
     assert "\n" not in str(raised.value)
     assert "hunter2" not in shown
@@ -96,7 +111,7 @@ def test_every_legal_agent_id_stays_inside_a_private_store(agent_id, tmp_path):
 
 
 def test_a_newer_layout_is_refused(tmp_path):
-    (tmp_path / "sanning-anchor.json").write_text('{"layout":"sanning-anchor.store/v2"}')
+    (tmp_path / "sanning-anchor.json").write_text('{"layout":"sanning-anchor.store/v3"}')
     with pytest.raises(ConfigurationError, match="upgrade sanning-anchor"):
         anchorer_on(tmp_path)
 

@@ -121,6 +121,6 @@ def test_a_close_while_another_thread_takes_a_link(store):
         return create(link)
 
     store.create = close_meanwhile
-    assert anchorer.anchor(content=b"x", chain="ledger").status == "undelivered"
+    assert anchorer.anchor(content=b"x", chain="ledger").status == "delivered"
     closer.join()
-    assert kinds(verify(store, KEY)) == {"lost"}
+    assert_verified(store)

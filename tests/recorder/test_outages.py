@@ -9,8 +9,9 @@ import pytest
 from langchain_core.runnables import RunnableLambda
 
 from sanning_anchor import AnchorCallbackHandler, Selection, SignerUnavailableError, verify
-from sanning_anchor._support.retrying import Dependency
 from sanning_anchor.recorder import backlog, ledger
+from sanning_anchor.recorder.item import Item
+from sanning_anchor.recorder.services import Service
 from sanning_anchor.testing.samples import race
 from tests.support.agents import QUESTION, Scripted, agent_with
 from tests.support.faults import FaultyStore, RemoteSigner
@@ -142,22 +143,15 @@ def test_memory_is_bounded_while_the_plane_is_down(small_budgets, monkeypatch):
         plane.scripted.clear()
 
 
-def test_a_stuck_store_does_not_let_a_burst_swamp_the_signer(store, small_budgets):
-    with anchorer_on(store, signer=RemoteSigner(delay=0.05)) as anchorer:
-        store.fault = "refuse"
-        anchorer.anchor(content=b"x")
-        store.fault = "hang"
-        assert most_at_once(anchorer, 50, lambda each: each.envelope_bytes is None) < 20
-        store.fault = None
-
-
 @pytest.mark.parametrize(("error", "seconds"), [("refused", 3), (None, 31)])
 def test_a_long_outage_does_not_make_callers_wait_out_the_next(error, seconds, monkeypatch):
-    waiting = backlog.Backlog(Dependency("log store"), timeout=30)
-    waiting.records = backlog.SLOW_DOWN_RECORDS + 1
+    service = Service("log store")
+    waiting = backlog.Backlog([service], timeout=30)
+    for _ in range(backlog.SLOW_DOWN_RECORDS + 1):
+        waiting.add(Item("event", None, None))
     waiting.progressed(took=600)
     assert waiting.is_worth_waiting_for()
-    waiting.dependency.error = error
+    service.error = error
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + seconds)
     monkeypatch.setattr(backlog, "time", later)
     assert not waiting.is_worth_waiting_for()

@@ -68,7 +68,7 @@ def test_a_store_that_is_down_at_the_start(store, tmp_path, monkeypatch, caplog)
 
     monkeypatch.setattr(store, "prepare", prepare)
     with pytest.raises(ConfigurationError, match="connection refused"):
-        anchorer_on(store)
+        anchorer_on(store, timeout=0.1)
     with anchorer_on(store, spool=tmp_path) as anchorer:
         assert anchorer.anchor(content=b"x").status == "buffered"
         monkeypatch.undo()

@@ -1,0 +1,183 @@
+"""The writer's thread: gathers queued records into batches, and has `Writers` store them."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+
+from sanning_anchor.recorder.backlog import Backlog
+from sanning_anchor.recorder.item import Item
+from sanning_anchor.recorder.ledger import Ledger
+from sanning_anchor.recorder.named_chains import NamedChains
+from sanning_anchor.recorder.settings import Settings
+from sanning_anchor.recorder.signing import RemoteSigning
+from sanning_anchor.recorder.threads import Bell, halt_if_forked
+from sanning_anchor.recorder.writers import Writers
+
+ALREADY_CLOSED = "the anchorer was already closed"
+GATHER_SECONDS = 0.2
+BATCH_RECORDS = 2048
+BATCH_BYTES = 16 * 2**20
+_MAX_PASSED_OVER = 4096
+_POLLS_BEFORE_SLEEP = 10
+_SLEEP_SECONDS = 1.0
+
+
+class Batching:
+    """Keeps each run's records in order, gaps included. Any thread may `add` and `hurry`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        writers: Writers,
+        forward: Callable[[list[Item]], None],
+    ) -> None:
+        self._ledger = ledger
+        self._writers = writers
+        self._forward = forward
+        self.backlog = Backlog(writers.services, settings.timeout)
+        self.named_chains = NamedChains(settings, ledger, self.hurry)
+        self._signing = None
+        if not settings.signs_locally:
+            self._signing = RemoteSigning(settings, ledger, writers.signer, self._hurry_if_awaited)
+        self._pid = os.getpid()
+        self._queue: deque[Item] = deque()
+        self._bell = Bell()
+        self._hurried = False
+        self._asleep = False
+        self._idle_polls = 0
+        self._finishing = False
+        self._stopped = False
+        self.finished = False
+
+    def add(self, item: Item) -> None:
+        """Queues a record. A gap is queued too, so that its loss is signed in its place."""
+        if not item.is_gap and (refusal := self.backlog.refusal()):
+            self._ledger.fail([item], refusal)
+        if item.is_gap:
+            item = item.without_bytes()
+        elif not item.unlinked:
+            if self._signing:
+                self._signing.add(item)
+            else:
+                item.ready = True
+        self.backlog.add(item)
+        self._queue.append(item)
+        if self._asleep:
+            self._bell.ring()
+
+    def hurry(self) -> None:
+        """Has what is queued written now."""
+        self._hurried = True
+        self._bell.ring()
+
+    def _hurry_if_awaited(self) -> None:
+        if self._ledger.has_waiters():
+            self.hurry()
+
+    def finish(self) -> None:
+        """Has the thread sign what is still queued as lost, close its writers, and end."""
+        self._finishing = True
+        self.hurry()
+
+    def stop(self) -> None:
+        """Ends the retries of `finish`, and the other threads of this stage."""
+        self._stopped = True
+        self.named_chains.stop()
+        if self._signing:
+            self._signing.stop()
+
+    def run(self) -> None:
+        """The whole life of the writer's thread."""
+        while not self._finishing:
+            self._gather()
+            halt_if_forked(self._pid)
+            while not self._finishing and self._write_batch():
+                pass
+            if not self._queue:
+                self._writers.follow_clock()
+            self._writers.catch_up(lambda: not (self._queue or self._finishing))
+        while self._queue:
+            item = self._queue.popleft()
+            self._ledger.fail([item], ALREADY_CLOSED)
+            self._writers.cover(item.time)
+            self._writers.lose(item)
+        self._writers.close(lambda: not self._stopped)
+        self.finished = True
+
+    def _gather(self) -> None:
+        """Waits for records. It polls while they keep coming, as waking it costs a caller more."""
+        self._idle_polls = 0 if self._queue or self._hurried else self._idle_polls + 1
+        if self._idle_polls > _POLLS_BEFORE_SLEEP:
+            self._asleep = True
+            if not self._queue:
+                self._bell.wait(self._writers.seconds_to_close(_SLEEP_SECONDS))
+            self._asleep = False
+        if self._queue:
+            due = time.monotonic() + GATHER_SECONDS
+            while not self._hurried and (left := due - time.monotonic()) > 0:
+                self._bell.wait(left)
+        elif not self._hurried:
+            self._bell.wait(self._writers.seconds_to_close(GATHER_SECONDS))
+        if self._queue:
+            self._idle_polls = 0
+        self._hurried = False
+
+    def _write_batch(self) -> bool:
+        """Stores the next batch, or makes gaps of it. Returns whether more is due at once."""
+        items, has_more = self._take()
+        if not items:
+            return False
+        started = time.monotonic()
+        if error := self._writers.store(items):
+            self._ledger.fail(items, error)
+            self.backlog.failed()
+        else:
+            self.backlog.progressed(time.monotonic() - started)
+            self._forward(items)
+        self.backlog.remove(items)
+        return has_more
+
+    def _take(self) -> tuple[list[Item], bool]:
+        """Takes the records of the next batch. Also says whether it left some that did not fit.
+
+        A record that is not ready is passed over with the rest of its run, and holds up no other.
+        The writer changes only when nothing of the old one is left in the queue.
+        """
+        queue, writers = self._queue, self._writers
+        taken: list[Item] = []
+        passed_over: list[Item] = []
+        waiting_runs: set[str] = set()
+        weight, has_more = 0, False
+        while queue and len(passed_over) < _MAX_PASSED_OVER:
+            item = queue[0]
+            more = item.weight()
+            is_full = len(taken) == BATCH_RECORDS or weight + more > BATCH_BYTES
+            fits_lease = writers.covers(item.time)
+            if (taken and is_full) or (not fits_lease and (taken or passed_over)):
+                has_more = True
+                break
+            if not fits_lease:
+                writers.cover(item.time)
+            queue.popleft()
+            if item.unlinked and not item.is_gap:
+                self._seek_link(item)
+            if item.run_key in waiting_runs or not (item.ready or item.is_gap):
+                passed_over.append(item)
+                waiting_runs.add(item.run_key)
+            elif item.is_gap:
+                writers.lose(item)
+                self.backlog.remove([item])
+            else:
+                taken.append(item)
+                weight += more
+        queue.extendleft(reversed(passed_over))
+        self.backlog.began(weight)
+        return taken, has_more
+
+    def _seek_link(self, item: Item) -> None:
+        try:
+            self.named_chains.link(item, self._writers.started(lambda: not item.is_gap))
+        except BaseException as error:
+            self._ledger.fail([item], self._writers.signer.explain(error))

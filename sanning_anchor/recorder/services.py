@@ -1,0 +1,110 @@
+"""Calls to the stores, the signer and the control plane, any of which may fail or hang."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
+
+from sanning_anchor._support.retrying import Dependency
+from sanning_anchor.errors import StoreUnavailableError
+from sanning_anchor.formats.batch import Batch
+from sanning_anchor.plugins.protocols import LogStore
+from sanning_anchor.recorder.threads import Bell, Countdown, Workers, halt_if_forked
+
+T = TypeVar("T")
+Wanted = Callable[[], bool]
+"""Whether a call that has failed is worth another try."""
+
+_FORGET_SECONDS = 30
+_HUNG_APPENDS = 8
+
+
+def once() -> bool:
+    """The `Wanted` of a call that gets no second try."""
+    return False
+
+
+class Service(Dependency):
+    """A dependency of one pipeline, whose failures `health()` reports."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.last_failure = 0.0, ""
+        """Its time and message. Unlike `error`, it stays when a later call works."""
+        self._pid = os.getpid()
+
+    def note_failure(self, error: BaseException) -> None:
+        super().note_failure(error)
+        self.last_failure = time.monotonic(), self.explain(error)
+
+    def call(self, action: Callable[[], T], wanted: Wanted) -> T:
+        def attempt() -> T:
+            halt_if_forked(self._pid)
+            return action()
+
+        return super().call(attempt, wanted)
+
+    def problem(self) -> str | None:
+        """Why its last call failed. An old failure that nothing has retried is forgotten."""
+        return self.error if time.monotonic() - self.last_failure[0] < _FORGET_SECONDS else None
+
+
+class Writes:
+    """Makes writes on other threads, so that one which hangs can be tried again.
+
+    A write that takes too long is left running, and counts if it ever succeeds.
+    """
+
+    def __init__(self, name: str, threads: int, patience: float) -> None:
+        self._workers = Workers(name, threads)
+        self._patience = patience
+        self._bell = Bell()
+        self._names: set[str] = set()
+        self._unfinished: dict[str, Callable[[], object]] = {}
+
+    def attempt(self, writes: Mapping[str, Callable[[], object]]) -> None:
+        """Makes these writes side by side. Called again with the same names, it makes the rest.
+
+        Raises the first error, or `StoreUnavailableError` if none ends for `patience` seconds.
+        Not for two threads at once.
+        """
+        if writes.keys() != self._names:
+            self._unfinished.clear()
+            self._names, self._unfinished = set(writes), dict(writes)
+        unfinished = self._unfinished
+        errors: list[BaseException] = []
+
+        def write(name: str) -> None:
+            try:
+                if not errors and (action := unfinished.get(name)):
+                    action()
+                    unfinished.pop(name, None)
+            except BaseException as error:
+                errors.append(error)
+            self._bell.ring()
+
+        def moved_on(before: int) -> object:
+            return errors or len(unfinished) < before
+
+        for name in list(unfinished):
+            self._workers.run(partial(write, name))
+        while left := len(unfinished):
+            if errors:
+                raise errors[0]
+            if not Countdown(self._patience).wait_for(partial(moved_on, left), self._bell):
+                errors.append(StoreUnavailableError(f"it gave no answer in {self._patience:.3g} s"))
+
+    def stop(self) -> None:
+        self._workers.stop()
+
+
+class Appender(Writes):
+    """The `Writes` of batches to one store."""
+
+    def __init__(self, store: LogStore, patience: float) -> None:
+        super().__init__("append", _HUNG_APPENDS, patience)
+        self._store = store
+
+    def append(self, batch: Batch) -> None:
+        self.attempt({batch.mark.hash: partial(self._store.append, batch)})

@@ -1,0 +1,213 @@
+"""The writers of one pipeline, one after another: when each ends, and what each must list."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+
+from sanning_anchor.errors import StoreUnavailableError
+from sanning_anchor.formats.batch import Batch
+from sanning_anchor.formats.checkpoint import MAX_LOST, Owner
+from sanning_anchor.formats.sealing import Tip
+from sanning_anchor.recorder.item import Item, Receipt
+from sanning_anchor.recorder.publisher import Publisher
+from sanning_anchor.recorder.services import Appender, Service, Wanted, Writes, once
+from sanning_anchor.recorder.settings import Settings
+from sanning_anchor.recorder.spool import Spool
+from sanning_anchor.recorder.threads import Countdown
+from sanning_anchor.recorder.writer import Writer
+from sanning_anchor.storage.draining import writer_ids
+
+_RETRY_SECONDS = 1.0
+_CONCURRENT_KEYS = 16
+
+
+class Writers:
+    """Stores batches so that no record gets ahead of the checkpoint that lists an earlier loss.
+
+    If one did, a crash would look like a removal. Only the writer's thread calls this.
+    """
+
+    def __init__(
+        self, settings: Settings, spool: Spool | None, publisher: Publisher | None
+    ) -> None:
+        self._settings = settings
+        self._spool = spool
+        self._publisher = publisher
+        self._appender = None
+        if settings.log_store is not None:
+            self._appender = Appender(settings.log_store, settings.timeout / 3)
+        self._key_writes = Writes("key store", _CONCURRENT_KEYS, settings.timeout / 3)
+        self.signer = Service("signer")
+        self._log_store = Service("log store")
+        self._key_store = Service("key store")
+        self.services = [self._log_store, self.signer, self._key_store]
+        self._ids: Iterator[str] = writer_ids()
+        self._current: Writer | None = None
+        self._ending: list[Writer] = []
+        """Those that take no more records, and whose final checkpoint is not stored yet."""
+        self._unlisted: dict[str, Owner] = {}
+        """The lost records that no stored checkpoint lists, whichever writer lost them."""
+        self._open_runs: set[str] = set()
+        self._retry_at = 0.0
+
+    @property
+    def all_closed(self) -> bool:
+        return self._current is None and not self._ending
+
+    def covers(self, moment: float) -> bool:
+        """Whether the current writer takes a record of this time."""
+        return self._current is not None and self._current.covers(moment)
+
+    def cover(self, moment: float) -> None:
+        """Changes to a new writer, unless the current one takes a record of this time."""
+        if not self.covers(moment):
+            self._replace_current(Writer(self._settings, next(self._ids), moment))
+
+    def follow_clock(self) -> None:
+        """Ends an idle writer whose lease is over. If runs are open, the next one starts now."""
+        now = time.time()
+        if self._current and self._open_runs:
+            self.cover(now)
+        elif not self.covers(now):
+            self._replace_current(None)
+
+    def seconds_to_close(self, at_most: float) -> float:
+        """How long the thread may sleep before `follow_clock` is due."""
+        left = self._current.closes_at - time.time() if self._current else at_most
+        return min(max(left, 0.001), at_most)
+
+    def _replace_current(self, new: Writer | None) -> None:
+        old, self._current = self._current, new
+        if old and self._appender:
+            if new and self._open_runs:
+                old.successor = new.identity.writer
+            self._ending.append(old)
+
+    def started(self, wanted: Wanted) -> Writer:
+        """The current writer, ready to sign."""
+        assert self._current is not None
+        return self._start(self._current, wanted)
+
+    def _start(self, writer: Writer, wanted: Wanted) -> Writer:
+        if not writer.started:
+            if self._settings.delegate:
+                self.signer.call(writer.delegate, wanted)
+            if self._publisher:
+                self._publisher.add(writer)
+            writer.started = True
+        return writer
+
+    def _follow_run(self, item: Item) -> None:
+        if item.run_open:
+            self._open_runs.add(item.run_key)
+        else:
+            self._open_runs.discard(item.run_key)
+
+    def lose(self, item: Item) -> None:
+        """Has the next checkpoint list this record as lost."""
+        self._follow_run(item)
+        if self._current and self._appender:
+            owner = Owner(item.run_id, item.case_id)
+            self._unlisted[item.event_id] = self._current.lost[item.event_id] = owner
+
+    def store(self, items: list[Item]) -> str | None:
+        """Signs and stores one batch of the current writer. Returns why not, if it gave up."""
+
+        def wanted() -> bool:
+            return any(item.status == "pending" for item in items)
+
+        try:
+            writer = self.started(wanted)
+            writer.sign_envelopes(items)
+            if self._appender:
+                self._close_ending_writers(once)
+                self._await_claim(writer, wanted)
+                receipt = self._store_next(writer, items, wanted)
+                for item in items:
+                    item.content, item.receipt = None, receipt
+                    self._follow_run(item)
+        except BaseException as error:
+            for item in items:
+                self.lose(item)
+            return self._explain(error)
+        return None
+
+    def _explain(self, error: BaseException) -> str:
+        """The message of the service that has just failed with `error`."""
+        latest = max(self.services, key=lambda service: service.last_failure)
+        message = latest.explain(error)
+        return message if message == latest.error else self._log_store.explain(error)
+
+    def catch_up(self, wanted: Wanted) -> None:
+        """Does what no record waits for: closes old writers, starts a successor, signs losses."""
+        if time.monotonic() < self._retry_at:
+            return
+        try:
+            writer = self._current and self.started(wanted)
+            self._close_ending_writers(wanted)
+            if writer and self._unlisted:
+                self._store_next(writer, [], wanted)
+        except BaseException:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def close(self, wanted: Wanted) -> None:
+        self._replace_current(None)
+        self._retry_at = 0
+        self._close_ending_writers(wanted)
+        self._key_writes.stop()
+        if self._appender:
+            self._appender.stop()
+
+    def _close_ending_writers(self, wanted: Wanted) -> None:
+        """Stores their final checkpoints. Meanwhile the current writer lists their losses too."""
+        try:
+            while self._ending and time.monotonic() >= self._retry_at:
+                writer = self._start(self._ending[0], wanted)
+                if writer.final is None:
+                    lost = self._list_excess(writer, writer.lost, wanted)
+                    writer.final, _ = writer.seal([], lost, self.signer, wanted, final=True)
+                self._append(writer, writer.final, wanted)
+                self._ending.pop(0)
+        except BaseException:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _store_next(self, writer: Writer, items: list[Item], wanted: Wanted) -> Receipt | None:
+        lost = self._list_excess(writer, self._unlisted, wanted)
+        batch, keys = writer.seal(items, lost, self.signer, wanted)
+        if keys and (key_store := self._settings.key_store) is not None:
+            puts = {name: partial(key_store.put, name, key) for name, key in keys.items()}
+            self._key_store.call(partial(self._key_writes.attempt, puts), wanted)
+        return self._append(writer, batch, wanted)
+
+    def _list_excess(
+        self, writer: Writer, lost: dict[str, Owner], wanted: Wanted
+    ) -> dict[str, Owner]:
+        """Stores batches of losses alone until the rest fit one checkpoint, and returns those."""
+        while len(lost) > MAX_LOST:
+            first = dict(islice(lost.items(), MAX_LOST))
+            self._append(writer, writer.seal([], first, self.signer, wanted)[0], wanted)
+        return lost
+
+    def _append(self, writer: Writer, batch: Batch, wanted: Wanted) -> Receipt | None:
+        """Returns a receipt if the spool took the batch, and None if the log store did."""
+        destination = self._spool or self._appender
+        assert destination is not None
+        receipt = self._log_store.call(partial(destination.append, batch), wanted)
+        writer.tip = Tip.of(batch)
+        for event_id in batch.checkpoint.lost:
+            writer.lost.pop(event_id, None)
+            self._unlisted.pop(event_id, None)
+        if self._publisher:
+            self._publisher.stored(batch, spooled=receipt is not None)
+        return receipt
+
+    def _await_claim(self, writer: Writer, wanted: Wanted) -> None:
+        """Under fail-closed, records wait for their writer's claim, unless a spool can park it."""
+        settings, publisher = self._settings, self._publisher
+        if publisher is None or not settings.fail_closed or settings.parks_links:
+            return
+        while not publisher.has_claim(writer):
+            if not wanted():
+                raise StoreUnavailableError("this writer has no number from the chain store")
+            Countdown(0.05).wait_for(partial(publisher.has_claim, writer))
