@@ -1,19 +1,15 @@
-"""Makes text fit to show: no secret from a URL, and no control character."""
+"""Makes text fit to show: no credential, and no control character."""
 
 import re
 from contextlib import suppress
 
+from sanning_anchor._support.credentials import MASK as MASK
+from sanning_anchor._support.credentials import Search, find_credentials, masked
 from sanning_anchor.errors import AnchorError
 
-MASK = "***"
-
-# A typed password may hold "/", "#" or "@" unescaped, so the user part runs to the last "@".
-_USER = re.compile(r"(?<=://)(?:[^\s/@:]*:(?!\d+[/?])\S*|[^\s/?#]*)@")
-_URL = re.compile(r"(?:(?<=://)|(?<=pkcs11:))[^\s'\"<>]*")
-_PARAMETER = re.compile(r"(?<=[?&;#])([^=&;#?]+)=[^&;#]*")
-_HARMLESS_PARAMETERS = frozenset(
-    ("api-version", "sslmode", "host", "port", "dbname", "schema", "region", "object")
-)
+_IN_OUR_MESSAGE = Search(whole_query=True)
+"""Our own sentences name public keys and hashes, which must stay."""
+_IN_FOREIGN_ERROR = Search(whole_query=True, prose=True)
 _LIKE_A_KEY = re.compile(r"PRIVATEKEY|[0-9a-fA-F]{48}|^[\w+/-]{43}=$|MC4CAQAw")
 
 
@@ -22,25 +18,21 @@ def looks_like_a_key(text: str) -> bool:
     return _LIKE_A_KEY.search(re.sub(r"[\s:\"']", "", text)) is not None
 
 
-def _mask_parameter(match: re.Match[str]) -> str:
-    return match[0] if match[1] in _HARMLESS_PARAMETERS else f"{match[1]}={MASK}"
-
-
 def redact(text: str) -> str:
-    """`text` with the credentials and query values of every URL in it masked."""
-    text = _USER.sub(f"{MASK}@", text)
-    return _URL.sub(lambda url: _PARAMETER.sub(_mask_parameter, url[0]), text)
+    """A URL, or a message of ours, with its credentials and its URLs' query values masked."""
+    return masked(text, find_credentials(text, _IN_OUR_MESSAGE))
 
 
 def describe(error: BaseException) -> str:
-    """One line on any error, ours or a plugin's."""
+    """One line on any error, ours or a plugin's, without credentials."""
     text = ""
     # A plugin's error may not even print.
     with suppress(Exception):
         text = " ".join(str(error).split())
-    if not isinstance(error, AnchorError):
-        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    return redact(text)
+    if isinstance(error, AnchorError):
+        return redact(text)
+    text = masked(text, find_credentials(text, _IN_FOREIGN_ERROR))
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def printable(text: str) -> str:

@@ -65,11 +65,14 @@ def fields_of_model(value: Any) -> dict[str, Any]:
 
 
 def _object(walk: Walk, value: object, fields: dict[str, Any], depth: int) -> dict[str, Any]:
-    return {
+    tagged = {
         TAG: "object",
         "class": class_name(type(value)),
         "fields": walk.mapping(fields, depth + 1),
     }
+    if isinstance(value, BaseException):
+        walk.errors.append(tagged)
+    return tagged
 
 
 def _model(walk: Walk, value: Any, depth: int) -> Any:
@@ -129,11 +132,10 @@ def _pandas(walk: Walk, value: Any, depth: int) -> Any:
 
 
 def _exception(walk: Walk, value: BaseException, depth: int) -> Any:
-    return {
-        TAG: "exception",
-        "class": class_name(type(value)),
-        "text": walk.value(str(value), depth),
-    }
+    text = walk.value(str(value), depth)
+    tagged = {TAG: "exception", "class": class_name(type(value)), "text": text}
+    walk.errors.append(tagged)
+    return tagged
 
 
 def _class(walk: Walk, value: type, depth: int) -> Any:

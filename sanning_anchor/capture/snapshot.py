@@ -1,5 +1,6 @@
 """Freezes what a callback was given into the bytes of a step's content."""
 
+import marshal
 import os
 from contextlib import suppress
 from typing import Any
@@ -7,25 +8,61 @@ from typing import Any
 import orjson
 
 from sanning_anchor.capture.conversions import CONVERSIONS
-from sanning_anchor.capture.masking import LABELS, Masking, is_secret_name
-from sanning_anchor.capture.walk import CarefulWalk, NeedsCare, Walk, class_name
+from sanning_anchor.capture.error_masking import ErrorMasking
+from sanning_anchor.capture.masking import LABELS, Masking
+from sanning_anchor.capture.walk import TAG, CarefulWalk, NeedsCare, Walk, class_name
 from sanning_anchor.errors import UsageError
 
-_CONFIGURATION = frozenset(("serialized", "metadata", "invocation_params", "options"))
+_CONFIGURATION = (("metadata", LABELS), ("tags", ()), ("options", ()))
+_REPEATED = ("serialized", "invocation_params")
+"""The rest of the configuration, which is the same at every call of one model or tool."""
 _TRANSPORT = ("response_metadata", "generation_info")
+_ERROR_LABELS = frozenset((TAG, "class", "type", "status", "id", "name", "tool_call_id"))
+"""The members of an error, or of a tool's message, that are not its text."""
+
+_LARGEST_REMEMBERED = 2**17
+_MAX_REMEMBERED = 128
+_remembered: dict[bytes, tuple[orjson.Fragment, set[str]]] = {}
+"""By a configuration's exact value: its masked JSON, and the secrets that it held."""
+
+
+def _dumps(frozen: object) -> bytes:
+    return orjson.dumps(frozen, option=orjson.OPT_STRICT_INTEGER)
+
+
+def _exact_key(value: Any) -> bytes | None:
+    """Bytes that differ for any two values of plain types. None for any other value."""
+    try:
+        key = marshal.dumps(value)
+    except ValueError:
+        return None
+    return key if len(key) <= _LARGEST_REMEMBERED else None
+
+
+def _remember(key: bytes, frozen: object, secrets: set[str]) -> None:
+    encoded = _dumps(frozen)
+    # The key does not tell bytes from arrays, which are both written with a tag.
+    if encoded.count(b'"$py"') == encoded.count(b'"$py":"masked"'):
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = orjson.Fragment(encoded), secrets
 
 
 class Snapshots:
     """One for each run, as a file or a secret seen in one step must stay out of the later ones."""
 
-    __slots__ = ("_masking", "files")
+    __slots__ = ("_errors", "_masking", "files")
 
     def __init__(self) -> None:
         self.files: dict[bytes, Any] = {}
-        self._masking = Masking(set())
+        self._errors = ErrorMasking()
+        self._masking = Masking(self._errors.secrets)
 
     def take(self, given: dict[str, Any]) -> bytes:
-        """Strict JSON in UTF-8, whatever is given. Raises only past the limits on size."""
+        """A step's content: strict JSON in UTF-8, salted, and without credentials.
+
+        Raises `UsageError` past the limits on size, and for no other value.
+        """
         try:
             return self._encode(Walk(CONVERSIONS, self.files), given)
         except (NeedsCare, orjson.JSONEncodeError, UsageError):
@@ -34,16 +71,48 @@ class Snapshots:
         return self._encode(CarefulWalk(CONVERSIONS, self.files), given)
 
     def _encode(self, walk: Walk, given: dict[str, Any]) -> bytes:
-        frozen = walk.mapping(given, 0)
-        for name in _CONFIGURATION.intersection(frozen):
-            frozen[name] = self._masking.of(frozen[name], LABELS if name == "metadata" else ())
-        if "error" in frozen:
-            if "response" in frozen:
-                self._mask_transport(frozen["response"])
-            frozen["error"] = self._masking.scrub(frozen["error"])
+        repeated = {}
+        for name in _REPEATED:
+            if value := given.get(name):
+                repeated[name] = self._repeated(walk, value)
+        frozen = walk.mapping(given | dict.fromkeys(repeated) if repeated else given, 0)
+        for name, labels in _CONFIGURATION:
+            if value := frozen.get(name):
+                frozen[name] = self._masking.of(value, labels)
+        if walk.errors or "error" in frozen:
+            self._mask_errors(frozen, walk.errors)
+        frozen = self._errors.in_repeats(frozen)
+        if repeated:
+            frozen |= repeated
         # Without it, a short content could be guessed from its hash once it is erased or withheld.
         frozen["salt"] = os.urandom(16).hex()
-        return orjson.dumps(frozen, option=orjson.OPT_STRICT_INTEGER)
+        return _dumps(frozen)
+
+    def _repeated(self, walk: Walk, value: object) -> object:
+        """Masked configuration, which is walked and masked only when it is new."""
+        key = _exact_key(value)
+        frozen: object
+        if key and (known := _remembered.get(key)):
+            frozen, secrets = known
+        else:
+            secrets = set()
+            frozen = Masking(secrets).of(walk.value(value, 1))
+            if key:
+                _remember(key, frozen, secrets)
+        self._errors.secrets |= secrets
+        return frozen
+
+    def _mask_errors(self, frozen: dict[str, Any], errors: list[dict[str, Any]]) -> None:
+        """Masks the step's own error, and the errors among its inputs and outputs."""
+        if type(frozen.get("error")) is dict:
+            errors = [frozen["error"], *errors]
+        elif "error" in frozen:
+            frozen["error"] = self._errors.of(frozen["error"])
+        for error in errors:
+            for name in error.keys() - _ERROR_LABELS:
+                error[name] = self._errors.of(error[name])
+        if "error" in frozen:
+            self._mask_transport(frozen.get("response"))
 
     def _mask_transport(self, value: Any) -> None:
         """A failed call's response has HTTP headers and a body beside any partial output."""
@@ -53,24 +122,18 @@ class Snapshots:
         elif type(value) is dict:
             for name, item in value.items():
                 if name in _TRANSPORT:
-                    value[name] = self._masking.of(self._masking.scrub(item))
+                    value[name] = self._errors.of(self._masking.of(item))
                 else:
                     self._mask_transport(item)
 
-    def describe_error(self, error: BaseException, from_model: bool = True) -> dict[str, Any]:
+    def describe_error(self, error: BaseException) -> dict[str, Any]:
+        """What to give to `take` as a step's `error`. Its message is masked there."""
+        self._errors.note_request_of(error)
         described: dict[str, Any] = {"type": type(error).__name__, "class": class_name(type(error))}
         with suppress(Exception):
             described["message"] = str(error)
-        if from_model:
-            # A provider may quote the key that it refused.
-            self._masking.note_keys_in(described.get("message", ""))
-            with suppress(Exception):
-                for name, value in error.request.headers.items():  # type: ignore[attr-defined]
-                    if is_secret_name(name):
-                        self._masking.note(value)
         return described
 
     def mask_text(self, text: str) -> str:
         """An error's text without the credentials that it quotes."""
-        self._masking.note_keys_in(text)
-        return str(self._masking.scrub(text))
+        return self._errors.text(text)

@@ -25,12 +25,14 @@ class NeedsCare(Exception):
 class Walk:
     """The quick walk. It leaves odd keys, integers and strings for the encoder to trip over."""
 
-    __slots__ = ("containers", "conversions", "files", "size")
+    __slots__ = ("containers", "conversions", "errors", "files", "size")
 
     def __init__(self, conversions: dict[type, Conversion], files: dict[bytes, Any]) -> None:
         self.conversions = conversions
         self.files = files
         """The tag of each file that a tool of this run returned as bytes."""
+        self.errors: list[dict[str, Any]] = []
+        """The copy of each exception, and of each tool's message that is an error, for masking."""
         self.size = 0
         self.containers = 0
 
@@ -62,6 +64,11 @@ class Walk:
             elif not (item is None or kind is int or kind is bool):
                 copy[key] = self.conversions[kind](self, item, depth)
         self.spend(size)
+        return self._tool_result(copy) if "tool_call_id" in copy else copy
+
+    def _tool_result(self, copy: dict[str, Any]) -> dict[str, Any]:
+        if copy.get("status") == "error":
+            self.errors.append(copy)
         return copy
 
     def sequence(self, value: Iterable[Any], depth: int) -> Any:
@@ -119,7 +126,8 @@ class CarefulWalk(Walk):
         copy = value.copy()
         self.spend(len(copy))
         if TAG not in copy and all(type(key) is str and _is_unicode(key) for key in copy):
-            return {key: self.value(item, depth + 1) for key, item in copy.items()}
+            copy = {key: self.value(item, depth + 1) for key, item in copy.items()}
+            return self._tool_result(copy) if "tool_call_id" in copy else copy
         items = [[self.value(key, depth + 3), self.value(copy[key], depth + 3)] for key in copy]
         return {TAG: "dict", "items": items}
 

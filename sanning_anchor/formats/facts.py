@@ -6,7 +6,7 @@ import msgspec
 
 from sanning_anchor.formats.record import Record
 from sanning_anchor.formats.replies.reply import Reply, reply_in, reply_in_failure, without_repeats
-from sanning_anchor.formats.replies.shapes import members
+from sanning_anchor.formats.replies.shapes import items, members
 from sanning_anchor.formats.replies.usage import UNKNOWN
 from sanning_anchor.formats.replies.usage import Usage as Usage
 from sanning_anchor.formats.steps import event_of
@@ -96,6 +96,20 @@ def content_may_add_facts(record: Record) -> bool:
     return event_of(record) in ("llm_end", "llm_error", "tool_end")
 
 
+def _reports_an_error(outputs: object, call_id: str | None) -> bool:
+    """Whether a tool's stored result is an error message, or a `Command` with one for this call."""
+    for result in map(members, items(outputs) or [outputs]):
+        messages = [result] if result.get("type") == "tool" else []
+        if result.get("class") == "langgraph.types.Command":
+            # An update may carry the whole conversation.
+            update = members(members(result.get("fields")).get("update"))
+            sent = (members(each) for value in update.values() for each in items(value) or [value])
+            messages = [each for each in sent if call_id and each.get("tool_call_id") == call_id]
+        if any(message.get("status") == "error" for message in messages):
+            return True
+    return False
+
+
 def with_facts_from(record: Record, content: object) -> Record:
     """A format-1 record as it would be written today, to be read and never to be hashed.
 
@@ -105,8 +119,7 @@ def with_facts_from(record: Record, content: object) -> Record:
     event, stored = event_of(record), members(content)
     metadata = dict(record.metadata)
     if event == "tool_end":
-        outputs = members(stored.get("outputs"))
-        if outputs.get("type") == "tool" and outputs.get("status") == "error":
+        if _reports_an_error(stored.get("outputs"), tool_call_id_of(record)):
             metadata["error"] = {"type": "ToolError"}
     elif event in ("llm_end", "llm_error"):
         if event == "llm_error":

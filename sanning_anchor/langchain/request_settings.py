@@ -19,8 +19,6 @@ _NAMES = {
     "top_p": ("top_p", "topP"),
 }
 """Each setting's names. Of two in one place, the earlier counts."""
-_SETTING_OF = {name: setting for setting, names in _NAMES.items() for name in names}
-_RANK = {name: rank for rank, name in enumerate(_SETTING_OF)}
 _FROM_METADATA = ("ls_model_name", "ls_temperature", "ls_max_tokens")
 _OVERRIDES = ("extra_body", "generation_config", "inference_config", "inferenceConfig")
 """Parameters whose members are sent in place of the parameters of the same name."""
@@ -35,9 +33,16 @@ def _arguments_in(shown: str) -> Members:
         return {
             each.arg: each.value.value
             for each in (call.keywords if isinstance(call, ast.Call) else ())
-            if each.arg in _SETTING_OF and isinstance(each.value, ast.Constant)
+            if each.arg and isinstance(each.value, ast.Constant)
         }
     return {}
+
+
+@lru_cache(maxsize=256)
+def _settings_among(present: tuple[object, ...]) -> list[tuple[str, list[str]]]:
+    """The settings that have any of these names, each with those that it has."""
+    found = {each: [name for name in names if name in present] for each, names in _NAMES.items()}
+    return [(setting, names) for setting, names in found.items() if names]
 
 
 def _places(serialized: Members, parameters: Members, metadata: Members) -> list[object]:
@@ -65,15 +70,16 @@ def _places(serialized: Members, parameters: Members, metadata: Members) -> list
 def request_settings(serialized: Members, parameters: Members, metadata: Members) -> Members:
     """`model`, `temperature`, `max_tokens`, `seed` and `top_p`, as far as they are given."""
     settings: dict[str, object] = {}
-    for place in map(members, filter(None, reversed(_places(serialized, parameters, metadata)))):
-        names = sorted(_RANK.keys() & place.keys(), key=_RANK.__getitem__, reverse=True)
-        # None unsets what a later place says, but not another name in the same place.
-        for name in names:
-            if _SETTING_OF[name] != "model":
-                settings[_SETTING_OF[name]] = None
-        for name in names:
-            if place[name] is not None:
-                settings[_SETTING_OF[name]] = place[name]
+    for place in filter(None, _places(serialized, parameters, metadata)):
+        values = members(place)
+        for setting, names in _settings_among(tuple(values)):
+            if setting not in settings:
+                for name in names:
+                    if (value := values[name]) is not None:
+                        break
+                # None unsets what a later place says, but a call always has a model.
+                if value is not None or setting != "model":
+                    settings[setting] = value
     limit = settings.get("max_tokens")
     if isinstance(limit, int) and limit < 0:
         # It stands for no limit.

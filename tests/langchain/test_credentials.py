@@ -1,14 +1,21 @@
 import contextlib
 import logging
 import re
+import uuid
+from typing import Annotated
 
 import pytest
 from langchain_anthropic import ChatAnthropic
+from langchain_core.messages import AIMessage
+from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables import RunnableLambda
-from langchain_core.tools import tool
+from langchain_core.tools import InjectedToolArg, StructuredTool, ToolException, tool
 from langchain_openai import AzureChatOpenAI, ChatOpenAI
+from langgraph.graph import MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 
 from sanning_anchor import AnchorCallbackHandler
+from tests.support import clients
 from tests.support.agents import Scripted
 from tests.support.providers import RESPONSE_COOKIE
 from tests.support.trail import record, stored_steps
@@ -109,3 +116,126 @@ def test_what_is_no_credential_stays(provider, anchorer, store):
     assert start["serialized"]["kwargs"]["openai_api_base"] == provider
     assert metadata.items() <= start["metadata"].items()
     assert start["messages"][0][0]["content"] == f"my token is sk-{SECRET}"
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        {"gateway": {"api_key": SECRET, "properties": {}}},
+        {"properties": {"password": SECRET}},
+        {"properties": {"password": {"type": "string", "default": SECRET}}},
+        {"properties": {"password": {"type": "plain", "value": SECRET}}},
+        {"properties": {"gateway": {"type": "http", "api_key": SECRET}}},
+        {"api_key": {"lc": 1, "type": "secret", "value": SECRET}},
+        {"db": f"host=h password={SECRET} dbname=d"},
+        {"db": f"Server=h;Uid=u;Pwd={SECRET};"},
+        {"db": f"primary is postgresql://u:a b@c/{SECRET}@h/d, for now"},
+        {"settings": f'{{"apiKey": "{SECRET}"}}'},
+        {"command": f"curl -H 'Authorization: Bearer {SECRET}' --password {SECRET}"},
+        {"variables": [{"name": "API_KEY", "value": SECRET}]},
+        {"quota": {f"sk-{SECRET}": 5}},
+        {"webhook": f"https://hooks.test/services/T0/{SECRET}"},
+    ],
+    ids=str,
+)
+def test_no_credential_in_metadata_is_kept(metadata, anchorer, store):
+    record(anchorer, Scripted(), "hello", {"metadata": metadata, "tags": [f"token={SECRET}"]})
+    assert stored_steps(store)[0].value["metadata"].keys() >= metadata.keys()
+    assert SECRET not in str(stored_steps(store))
+
+
+def test_a_changed_configuration_is_masked_again(provider, anchorer, store):
+    body = {"vendor": "first"}
+    model = openai(provider).bind(extra_body=body)
+    for change in ({}, {}, {"vendor": 1}, {"vendor": True}, {"vendor": f"password={SECRET}"}):
+        model.kwargs["extra_body"] |= change
+        record(anchorer, model, "hello")
+    starts = stored_steps(store, "chat_model_start")
+    stored = [step.value["invocation_params"]["extra_body"]["vendor"] for step in starts]
+    assert repr(stored) == "['first', 'first', 1, True, 'password=***']"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("name", ["chat", "responses", "anthropic", "gemini", "mistral", "groq"])
+def test_a_key_that_a_provider_quotes_without_a_name_is_not_kept(name, streamed, anchorer, store):
+    refusal = clients.whole({"error": {"code": 400, "message": f"Nobody has {SECRET} here"}}, 400)
+    with clients.answering(refusal) as url, AnchorCallbackHandler(anchorer) as handler:
+        model, config = clients.client(name, url, api_key=SECRET), {"callbacks": [handler]}
+        with pytest.raises(Exception, match=SECRET):
+            list(model.stream("q", config)) if streamed else model.invoke("q", config)
+    assert "Nobody has *** here" in stored_steps(store, "llm_error")[0].value["error"]["message"]
+    assert SECRET not in str(stored_steps(store))
+
+
+def fail_with(text):
+    def fail(_):
+        raise ValueError(text)
+
+    return RunnableLambda(fail)
+
+
+def test_an_error_that_a_fallback_puts_in_its_prompt_is_masked_there(anchorer, store):
+    prompt = ChatPromptTemplate.from_messages([("user", "{note} / {exception} / {exception!r}")])
+    first = fail_with(f'It\'s "refused".\nCredential {SECRET} has expired')
+    chain = first.with_fallbacks([prompt | Scripted()], exception_key="exception")
+    record(anchorer, chain, {"note": "my password=stays"})
+    said = stored_steps(store, "chat_model_start")[0].value["messages"][0][0]["content"]
+    assert said.startswith("my password=stays / ")
+    assert said.count("Credential *** has expired") == 2
+    assert SECRET not in str(stored_steps(store))
+
+
+@pytest.mark.parametrize("handled_by", ["tool", "node"])
+def test_an_error_that_becomes_a_message_is_masked_in_later_runs_too(handled_by, anchorer, store):
+    def charge(amount: int):
+        raise ToolException(f"403 for url 'https://pay.test/v1?amount=5&api_key={SECRET}'")
+
+    charging = StructuredTool.from_function(
+        charge, description="Charges.", handle_tool_error=handled_by == "tool"
+    )
+    graph = StateGraph(MessagesState).add_node(ToolNode([charging], handle_tool_errors=True))
+    call = AIMessage("", tool_calls=[{"id": "1", "name": "charge", "args": {"amount": 5}}])
+    with AnchorCallbackHandler(anchorer) as handler:
+        config = {"callbacks": [handler]}
+        state = graph.set_entry_point("tools").compile().invoke({"messages": [call]}, config)
+        Scripted().invoke(state["messages"], config)
+    assert SECRET in state["messages"][-1].content
+    message = stored_steps(store, "chat_model_start")[0].value["messages"][0][-1]
+    assert "403 for url 'https://pay.test/v1?amount=5&api_key=***'" in message["content"]
+    assert SECRET not in str(stored_steps(store))
+
+
+@pytest.mark.parametrize("arguments", [{}, {"note": "x" * 40}, {"amount": 5, "account": [SECRET]}])
+def test_an_injected_argument_is_not_kept_from_a_validation_error(arguments, anchorer, store):
+    @tool
+    def refund(amount: int, account: Annotated[str, InjectedToolArg], note: str = ""):
+        """Refunds."""
+
+    with pytest.raises(ValueError, match=SECRET[-10:]):
+        record(anchorer, refund, {**arguments, "account": arguments.get("account", SECRET)})
+    assert "1 validation error for refund" in stored_steps(store)[1].value["error"]["message"]
+    assert SECRET[-10:] not in str(stored_steps(store))
+
+
+def test_an_error_loses_the_secrets_of_the_configuration_and_the_environment(
+    anchorer, store, monkeypatch
+):
+    monkeypatch.setenv("WEATHER_API_KEY", SECRET)
+    failing = fail_with(f"neither {SECRET} nor p%40ss+w%2Ford nor open, reopened")
+    metadata = {"password": "p@ss w/ord", "old": {"password": "opened"}}
+    with pytest.raises(ValueError, match="neither"):
+        record(anchorer, failing, None, {"metadata": metadata})
+    message = stored_steps(store, "chain_error")[0].value["error"]["message"]
+    assert message == "neither *** nor *** nor open, reopened"
+
+
+def test_an_error_of_the_recorder_is_masked(anchorer, store, caplog):
+    class Unreadable(dict):
+        def get(self, *_):
+            raise OSError(f"vault said: bad token {SECRET}")
+
+    handler = AnchorCallbackHandler(anchorer)
+    handler.on_chain_start(Unreadable(a=1), {}, run_id=uuid.uuid4())
+    results = handler.close(raise_on_gaps=False)
+    assert "vault said: bad token ***" in results[0].error
+    assert SECRET not in f"{stored_steps(store)} {results} {caplog.text}"

@@ -31,7 +31,9 @@ def _tool_in(block: Members) -> object:
 
 def _tools_in(message: Members) -> Iterator[object]:
     extra = members(message.get("additional_kwargs"))
-    for block in (*items(message.get("content")), *items(extra.get("tool_outputs"))):
+    for block in items(message.get("content")):
+        yield _tool_in(members(block))
+    for block in items(extra.get("tool_outputs")):
         yield _tool_in(members(block))
     for tool in map(members, items(extra.get("executed_tools"))):
         kind = name(tool.get("type")) or ""

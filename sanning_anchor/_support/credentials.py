@@ -1,0 +1,236 @@
+"""Finds the credentials in a text. All masking of text goes through `find_credentials`.
+
+The text may be hostile, so every pattern either consumes what it scans or has a bounded length.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from sanning_anchor._support.secret_names import Role, is_secret_name, role_of
+
+MASK = "***"
+
+Span = tuple[int, int]
+
+
+class Search(NamedTuple):
+    """How much to suspect, beyond what a name or a well-known shape marks as a credential."""
+
+    whole_query: bool = False
+    """Every value in a URL's query, but for a few that are known to be harmless."""
+    odd_paths: bool = False
+    """Every part of a URL's path that is long and not a plain word."""
+    prose: bool = False
+    """What looks like a token in a sentence that speaks of one, or in a URL."""
+
+
+IN_CONFIGURATION = Search()
+IN_ENDPOINT = Search(whole_query=True, odd_paths=True)
+IN_ERROR = Search(prose=True)
+
+# What a value looks like.
+_WORD = re.compile(r"[A-Za-z][a-z]{0,15}|[A-Z]{1,8}|[a-z]+(_[a-z]+)+|[A-Z]+(_[A-Z]+)+|\d{1,5}")
+_LOCATION = re.compile(r"[a-z0-9]+://|[~.]{0,2}(/[a-z_.][\w.-]{0,19})+$")
+_TOKEN = re.compile(r"(?=.*\d).*[A-Za-z]|.*\d{12}|.*[A-Za-z]{20}|(?>.*?[a-z][A-Z]){4}")
+_RANDOM_RUN = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}")
+_NO_VALUE = re.compile(
+    r"(?i)\*+|none|null|true|false|required|missing|invalid|incorrect|expired|empty"
+    r"|not|no|the|an?|must|is|cannot|please|field|too|str|string"
+)
+_LONGEST_JUDGED = 96
+"""A value is judged by this many characters, and then masked to its end."""
+
+# Credentials that their own shape gives away.
+_SHAPE = re.compile(
+    r"(?<![\w-])(?:sk-[\w-]{16,}|sanning_(?:test|prod)_[\w-]{8,}|AIza[\w-]{30,}|ya29\.[\w.-]{20,}"
+    r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]*"
+    r"|(?:[spr]k|gsk|xai|pplx|hf|gh[opsur]|github_pat|glpat|xox[a-z]|lsv2|tvly|whsec|nvapi)"
+    r"[-_](?=[\w-]{0,64}[A-Z\d])[\w-]{16,})"
+    r"|(?:(?<=Bearer )|(?<=Basic ))(?![A-Za-z][a-z]{0,15}\b)[\w.~+/=-]{8,}"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[^-]|-(?!----))*(?:-----END [A-Z ]{1,40}-----)?"
+)
+
+# URLs. A typed password may hold "/", "#", "@" or a space unescaped.
+_AFTER_SCHEME = re.compile(r"://((?:(?!://).)*)")
+_USER = re.compile(
+    r"[^\s/@:\[]*:(?!\d+[/?#\s'\",)]|\s)(?:\S*|[^@]{1,64}+(?:@\S*)?)(?=@)|[^\s/?#\"]+(?=@)"
+)
+_URL = re.compile(r"(?:://|pkcs11:|url: (?=/))[^/?#;\s'\"<>]*([^?#;\s'\"<>]*)([^\s'\"<>]*)")
+_PATH_PART = re.compile(r"[^/]+")
+_ODD_PATH_PART = re.compile(r"(?=.*[0-9A-Z]).{16}|(?:sk|key|token|secret)[-_].")
+_PARAMETER = re.compile(r"[?&;#](?:([^=&;#?]*)=)?([^&;#?]+)")
+_HARMLESS_PARAMETERS = frozenset(
+    ("api-version", "sslmode", "host", "port", "dbname", "schema", "region", "object")
+)
+
+# A value after its name.
+_SECRET_WORD = re.compile(
+    r"key|token|secret|pass|pwd|credential|auth|bearer|cookie|jwt|sig|pin|pat\b|connection.?string"
+)
+_NAME = re.compile(r"(?:(?i:api|access|secret|private|auth) (?=(?i:key|token)))?[\w-]+")
+_AFTER_NAME = re.compile(
+    r"(?:\\{0,7}['\"`]\]?)?"
+    r"(?P<filler>(?: (?:is|was|you|provided|given|used|supplied|received|value|header)\b){0,3})"
+    r"[ \t]{0,8}(?P<sign>=>|%3[Dd]|[:=>]|(?<=['\"]),)?\s{0,8}[(\[]?"
+    r"(?:b?(?P<quote>\\{0,7}['\"`]))?"
+    r"(?P<scheme>(?i:bearer|basic|token|apikey) )?"
+)
+_UNQUOTED = re.compile(r"(?:(?![&;,][\w-]{1,30}(?: [A-Z]\w{1,9})?=|\\{1,7}[nr'\"])[^\s'\"`<>])*")
+_COOKIES = re.compile(r"[^\n'\"]*")
+_PASSWORD_NAME = re.compile(r"(?i)(pass(word|wd|phrase)?|pwd)$")
+_PUNCTUATION = ".,;:)]}"
+_LONGEST_QUOTED = 8192
+
+# Errors.
+_LONG_WORD = re.compile(r"(?<!%)(?<!%.)[\w+/=-]{16,}")
+_ABOUT_ACCESS = re.compile(r"(key|token|secret|credential)s?\b|password|authori[sz]|authenticat")
+_ID_LABEL = re.compile(r"(?i)(id|hash|sha\d*|request|trace|commit|etag)\W{0,6}$")
+_ID_PREFIX = re.compile(r"(req|request|resp|msg|call|toolu|chatcmpl|org|run|trace)[-_]")
+_VALIDATED_INPUT = re.compile(r"input_value=(.{1,200}?), input_type=")
+_VALIDATED_FIELD = re.compile(r"(\w+)(?:\n|\\n)  (?:(?!\\n).)*$")
+
+
+def is_word(value: str) -> bool:
+    """Whether a value is a plain word, the name of a variable, or a small number."""
+    return _WORD.fullmatch(value) is not None
+
+
+def looks_like_a_token(value: str) -> bool:
+    """Whether a value could have been generated, as keys and tokens are."""
+    value = value[:_LONGEST_JUDGED]
+    if len(value) < 8 or " " in value or _LOCATION.match(value):
+        return False
+    return _TOKEN.match(value) is not None
+
+
+def _in_urls(text: str, search: Search) -> Iterator[Span]:
+    for url in _AFTER_SCHEME.finditer(text):
+        if user := _USER.match(text, *url.span(1)):
+            yield user.span()
+    for url in _URL.finditer(text):
+        for part in _PATH_PART.finditer(text, *url.span(1)):
+            if (search.odd_paths and _ODD_PATH_PART.match(part[0])) or (
+                search.prose and len(part[0]) >= 20 and _RANDOM_RUN.search(part[0])
+            ):
+                yield part.span()
+        for parameter in _PARAMETER.finditer(text, *url.span(2)):
+            name, value = parameter.groups()
+            if name is None:
+                is_secret = search != IN_CONFIGURATION and looks_like_a_token(value)
+            elif search.whole_query:
+                is_secret = name not in _HARMLESS_PARAMETERS
+            else:
+                is_suspect = search.prose and len(value) >= 16 and looks_like_a_token(value)
+                is_secret = is_suspect or is_secret_name(name[-_LONGEST_JUDGED:])
+            if is_secret:
+                yield parameter.span(2)
+
+
+def _closing_quote(text: str, quote: str, start: int) -> int:
+    limit = start + _LONGEST_QUOTED
+    end = text.find(quote, start, limit)
+    while end > start and text[end - 1] == "\\":
+        end = text.find(quote, end + 1, limit)
+    return end
+
+
+def _end_of_unquoted(pattern: re.Pattern[str], text: str, start: int, limit: int) -> int:
+    value = pattern.match(text, start, limit)
+    return start + len(value[0].rstrip(_PUNCTUATION)) if value else start
+
+
+def _is_credential(name: str, between: re.Match[str], value: str, search: Search) -> bool:
+    """Whether `value` is a credential, given the secret name before it and what joins the two."""
+    sign, is_quoted = between["sign"], bool(between["quote"])
+    if not value or _NO_VALUE.fullmatch(value):
+        return False
+    is_assigned = sign in ("=", "=>", "%3D", "%3d") or (name.startswith("--") and not sign)
+    if role_of(name) is Role.MAYBE_SECRET or sign == ",":
+        return (is_assigned or is_quoted or search.prose) and looks_like_a_token(value)
+    is_password = _PASSWORD_NAME.search(name) is not None
+    if is_assigned or (sign and (is_quoted or between["scheme"])):
+        return True
+    if sign:
+        # After a colon there may as well be a sentence.
+        end = between.end() + len(value)
+        ends_line = between.string[end : end + 1] != " "
+        is_plain = is_word(value) or _LOCATION.match(value)
+        return not is_plain or (is_password and (search.prose or ends_line))
+    if is_password and (is_quoted or not is_word(value)):
+        return search.prose
+    return search.prose and looks_like_a_token(value)
+
+
+def _after_names(text: str, search: Search) -> Iterator[Span]:
+    position = 0
+    while found := _NAME.search(text, position):
+        name, position = found[0][-_LONGEST_JUDGED:], found.end()
+        if not is_secret_name(name):
+            continue
+        between = _AFTER_NAME.match(text, position)
+        if between is None or (start := between.end()) == position:
+            continue
+        end = _closing_quote(text, between["quote"], start) if between["quote"] else -1
+        is_closed = end >= 0
+        pattern = _COOKIES if between["sign"] and name.lower().endswith("cookie") else _UNQUOTED
+        if not is_closed:
+            end = _end_of_unquoted(pattern, text, start, start + _LONGEST_JUDGED)
+        if _is_credential(name, between, text[start:end], search):
+            position = end if is_closed else _end_of_unquoted(pattern, text, start, len(text))
+            yield start, position
+
+
+def _unnamed_tokens(text: str) -> Iterator[Span]:
+    """Random text, unless it is said to be an id."""
+    for word in _LONG_WORD.finditer(text):
+        start = word.start() + word[0].rstrip("=").rfind("=") + 1
+        value = text[start : word.end()]
+        is_id = _ID_PREFIX.match(value) or _ID_LABEL.search(text[max(start - 16, 0) : start])
+        if not is_id and not value.startswith("//") and _RANDOM_RUN.search(value):
+            yield start, word.end()
+
+
+def _validated_inputs(text: str) -> Iterator[Span]:
+    """Pydantic quotes a tool's arguments, injected ones too, and may cut a secret from its name."""
+    for quoted in _VALIDATED_INPUT.finditer(text):
+        field = _VALIDATED_FIELD.search(text, max(quoted.start() - 200, 0), quoted.start())
+        value = quoted[1].strip("\\'\"")
+        is_simple = len(value) < 16 and not any(each in value for each in "{[(")
+        if not is_simple or looks_like_a_token(value) or (field and is_secret_name(field[1])):
+            yield quoted.span(1)
+
+
+def find_credentials(text: str, search: Search) -> list[Span]:
+    """Where the credentials in `text` are. The spans are in no order, and may overlap."""
+    spans = [shape.span() for shape in _SHAPE.finditer(text)]
+    lower = text.lower()
+    if "://" in text or "pkcs11:" in text or "url: /" in text:
+        spans += _in_urls(text, search)
+    if _SECRET_WORD.search(lower):
+        spans += _after_names(text, search)
+    if search.prose:
+        spans += _validated_inputs(text)
+        if _ABOUT_ACCESS.search(lower):
+            spans += _unnamed_tokens(text)
+    return spans
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """The spans in order, with those that overlap or touch joined."""
+    joined: list[Span] = []
+    for start, end in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(end, joined[-1][1])
+        else:
+            joined.append((start, end))
+    return joined
+
+
+def masked(text: str, spans: Iterable[Span]) -> str:
+    """`text` with `***` in place of each span."""
+    kept, position = [], 0
+    for start, end in merged(spans):
+        kept.append(text[position:start])
+        position = end
+    return MASK.join([*kept, text[position:]])
