@@ -15,7 +15,9 @@ def record(event, **gen_ai):
     fields = {"payload_version": 1, "spec_version": "sanning.events/v2", "subject": {}}
     fields |= {"previous_hash": "GENESIS", "event": {"content_hash": "0" * 64, "content_length": 0}}
     metadata = {"gen_ai": ASKED | gen_ai}
-    return msgspec.convert(fields | {"event_type": f"langchain.{event}", "metadata": metadata}, Record)
+    return msgspec.convert(
+        fields | {"event_type": f"langchain.{event}", "metadata": metadata}, Record
+    )
 
 
 def result(kind="ChatGeneration", **message):
@@ -49,7 +51,10 @@ def test_hosted_tools_and_cached_tokens():
     outputs = result(content=[{"type": "mcp_call", "name": "delete"}], usage_metadata=usage)
     old = record("llm_end")
     read = facts.with_facts_from(old, {"outputs": outputs})
-    assert (facts.hosted_tools_of(read), facts.usage_of(read)) == (["delete"], (100, 30, None, 60, None))
+    assert (facts.hosted_tools_of(read), facts.usage_of(read)) == (
+        ["delete"],
+        (100, 30, None, 60, None),
+    )
     assert old.metadata == {"gen_ai": ASKED}
 
 
@@ -78,13 +83,31 @@ def test_usage_in_an_error():
 )
 def test_a_tools_message_that_is_an_error(returned, status, error):
     outputs = returned({"type": "tool", "status": status, "tool_call_id": "1"})
-    read = facts.with_facts_from(record("tool_end", tool={"call": {"id": "1"}}), {"outputs": outputs})
+    read = facts.with_facts_from(
+        record("tool_end", tool={"call": {"id": "1"}}), {"outputs": outputs}
+    )
     assert read.member("error") == error
 
 
 NAMES = st.sampled_from(
-    "type status name usage body content choices model_provider model_name finish_reason extras "
-    "input_tokens prompt_tokens input_token_details executed_tools incomplete_details".split()
+    [
+        "type",
+        "status",
+        "name",
+        "usage",
+        "body",
+        "content",
+        "choices",
+        "model_provider",
+        "model_name",
+        "finish_reason",
+        "extras",
+        "input_tokens",
+        "prompt_tokens",
+        "input_token_details",
+        "executed_tools",
+        "incomplete_details",
+    ]
 )
 ANYTHING = st.recursive(
     st.none() | st.integers() | st.floats() | NAMES,

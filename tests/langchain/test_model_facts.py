@@ -245,6 +245,17 @@ def test_a_hit_in_the_cache_is_marked_and_has_no_tokens_or_tools(anchorer, store
     assert (hit["response"], hit.get("usage")) == ({**reply, "cached": True}, None)
 
 
+def test_a_garbled_reply_from_the_cache_is_mended(called):
+    answer = server_sent(chat_chunk("a", "stop"), chat_chunk("", "stop"))
+
+    def warmed(model):
+        model.invoke("q")
+        return model
+
+    said = called("chat", answer, adapt=warmed, streaming=True, cache=InMemoryCache())
+    assert said["response"] == response("stop", model="served", cached=True)
+
+
 def test_a_batch_that_repeats_a_prompt_pays_once(anchorer, store):
     with answering(clients.chat(False)) as url, AnchorCallbackHandler(anchorer) as handler:
         model = client("chat", url, cache=InMemoryCache())

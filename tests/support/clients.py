@@ -82,7 +82,8 @@ CHAT_USAGE = {
 def chat_chunk(text="", finish=None, delta=(), **more):
     delta = {"role": "assistant", "content": text, **dict(delta)}
     choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
-    return {"id": "id-1", "model": "served", "choices": choices, **more}
+    head = {"id": "id-1", "object": "chat.completion.chunk", "created": 1, "model": "served"}
+    return {**head, "choices": choices, **more}
 
 
 def chat(streamed, message=(), usage=CHAT_USAGE, **more):

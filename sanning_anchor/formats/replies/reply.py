@@ -104,7 +104,10 @@ def _details(choice: Members, stream: Stream | None) -> Members:
     said = {**members(choice.get("generation_info")), **members(message.get("response_metadata"))}
     if stream is not None and stream.said:
         return said | stream.said
-    if choice.get("type") in ("ChatGenerationChunk", "GenerationChunk"):
+    # The chunks were not seen, as when the cache holds a reply that was streamed.
+    reason = said.get("finish_reason")
+    is_repeated = type(reason) is str and without_repeats(reason) != reason
+    if is_repeated or choice.get("type") in ("ChatGenerationChunk", "GenerationChunk"):
         for key in ("model_name", "model", "system_fingerprint", *_FINISH_NAMES):
             if type(said.get(key)) is str:
                 said[key] = without_repeats(said[key])
@@ -165,7 +168,7 @@ def reply_in_failure(error: object, result: object, stream: Stream | None = None
     # OpenAI's client keeps a reply that it could not parse on the error.
     bodies = [members(error).get("completion"), *(each.get("body") for each in metadata)]
     for body in map(members, bodies):
-        if provider_usage(body) != UNKNOWN:
+        if body.get("choices") or provider_usage(body) != UNKNOWN:
             return reply_in_body(body)
     partial = [each for each in choices if each.get("type") != "ChatGeneration"]
     reply = reply_in({"generations": [partial or [{"message": {"content": ""}}]]}, stream)
