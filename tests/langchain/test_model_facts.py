@@ -175,7 +175,9 @@ def test_a_reply_that_the_client_refused_is_counted(name, streamed, called):
 
     answer = ANSWERS[name](streamed)
     said = called(name, answer, streamed, structured, fails=Exception)
-    assert (said["response"], said["usage"]) == FACTS[name][1:]
+    assert said["response"] == FACTS[name][1]
+    # The client leaves a stream at its finish reason, before it has read the usage.
+    assert said.get("usage") == (None if streamed else REASONED)
 
 
 def test_a_stream_that_was_cut_has_no_output_count(called):
