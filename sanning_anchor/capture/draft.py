@@ -25,6 +25,7 @@ class Draft:
         "promoted",
         "starts",
         "step",
+        "waits",
     )
 
     def __init__(self, step: Step, event: str, given: Fields) -> None:
@@ -35,6 +36,8 @@ class Draft:
         """The members of the content."""
         self.starts = event.endswith("_start")
         self.ends = not self.starts
+        self.waits = True
+        """False lets fail-closed return at once, and has the run's next record wait for this."""
         self.promoted: Fields = {}
         """Members of the metadata, beyond those that the step repeats."""
         self.files: Sequence[DeclaredFile] = ()

@@ -107,6 +107,7 @@ class Run:
         "paused_steps",
         "runs",
         "snapshots",
+        "unawaited",
         "when_over",
     )
 
@@ -119,6 +120,8 @@ class Run:
         self.lock = self.chain.lock
         self.snapshots = Snapshots()
         self.guard = runs.guard_for_a_run()
+        self.unawaited: list[Outcome] = []
+        """Under fail-closed, records that whatever comes next in this run must also wait for."""
         self.ending: Ending | None = None
         """Known once the root has ended."""
         self.is_over = False

@@ -12,7 +12,7 @@ from functools import partial
 from sanning_anchor.capture import stack
 from sanning_anchor.capture.collector import is_collecting
 from sanning_anchor.capture.draft import Draft
-from sanning_anchor.capture.runs import Runs
+from sanning_anchor.capture.runs import Runs, is_stored
 from sanning_anchor.errors import IncompleteTrailError
 from sanning_anchor.recorder.outcome import Outcome
 
@@ -43,8 +43,8 @@ def _submit(runs: Runs, event_type: str, drafting: Drafting) -> None:
         outcomes = _record(draft)
         runs.pipeline.make_room()
         if guard:
-            # Once stopped, steps that were running are still recorded, but only `close` waits.
-            runs.pipeline.settle([] if guard.error else outcomes)
+            outcomes = _to_await(draft, outcomes)
+            runs.pipeline.settle(outcomes)
             _stop_at_a_loss(draft, outcomes)
     except BaseException as error:
         draft.abandon(error)
@@ -63,7 +63,8 @@ async def asubmit(runs: Runs, event_type: str, drafting: Drafting) -> None:
         outcomes = await _record_on_a_thread(draft) if draft.files else _record(draft)
         await runs.pipeline.amake_room()
         if guard:
-            await runs.pipeline.asettle([] if guard.error else outcomes)
+            outcomes = _to_await(draft, outcomes)
+            await runs.pipeline.asettle(outcomes)
             _stop_at_a_loss(draft, outcomes)
     except (Exception, asyncio.CancelledError) as error:
         draft.abandon(error)
@@ -99,6 +100,19 @@ def _record(draft: Draft) -> list[Outcome]:
         return draft.record()
     except Exception as error:
         return [draft.step.run.runs.report_fault(draft.step.prefix + draft.event, error)]
+
+
+def _to_await(draft: Draft, outcomes: list[Outcome]) -> list[Outcome]:
+    run = draft.step.run
+    if run.guard and run.guard.error:
+        # Steps that were running are still recorded, but only `close` waits for them.
+        return []
+    with run.lock:
+        run.unawaited = [each for each in run.unawaited if not is_stored(each)]
+        if draft.waits:
+            return run.unawaited + outcomes
+        run.unawaited += outcomes
+        return []
 
 
 def _stop_at_a_loss(draft: Draft, outcomes: list[Outcome]) -> None:

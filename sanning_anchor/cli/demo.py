@@ -27,9 +27,9 @@ _SEED = hashlib.sha256(b"sanning-anchor demo").digest()
 )
 @options.as_json
 def demo(store: str, model: str | None, as_json: bool) -> int:
-    """Run a claims agent, then verify and show what it did."""
+    """Record a proposal, an approval and a letter, then verify and show them."""
     from sanning_anchor.cli.views import print_result
-    from sanning_anchor.langchain.demo_agent import CLAIM, claims_agent
+    from sanning_anchor.langchain.demo_agent import CLAIM, REVIEWER, claims_agent
 
     letter = _FOLDER / "decision-4471.txt"
     agent = claims_agent(letter, model)
@@ -39,9 +39,9 @@ def demo(store: str, model: str | None, as_json: bool) -> int:
         api.Anchorer(
             environment="dev", signer=signer, subject=subject, log_store=store
         ) as anchorer,
-        api.AnchorCallbackHandler(anchorer, case_id="4471", agent_version="demo") as handler,
+        api.recording(anchorer, case_id="4471", actor=REVIEWER, agent_version="demo") as handler,
     ):
-        answer = agent.invoke(CLAIM, {"callbacks": [handler]})
+        answer = agent.invoke(CLAIM)
 
     run, key = handler.results[0].run_id or "", anchorer.public_key
     shown = api.show(store, run, keys=key)

@@ -1,4 +1,4 @@
-"""A small claims agent for `sanning-anchor demo`. It needs only langchain-core."""
+"""The demo's claims agent: a proposal, an approval and a letter. It needs only langchain-core."""
 
 import os
 import time
@@ -15,19 +15,29 @@ from langchain_core.runnables import Runnable, RunnableLambda
 from langchain_core.tools import BaseTool, tool
 
 from sanning_anchor._support.redaction import describe
+from sanning_anchor.capture.step import step
 from sanning_anchor.errors import UsageError
 
 CLAIM = "Claim 4471: a burst pipe flooded the kitchen. The repair is quoted at 3,200 EUR."
+REVIEWER = "J. Doe"
 
-_INSTRUCTIONS = "You triage insurance claims. Search the policy, then write the decision letter."
+_INSTRUCTIONS = (
+    "You triage insurance claims. Search the policy, propose a payment, and write the decision "
+    "letter for the amount that is approved."
+)
 _POLICY = {
     "4.2": "Sudden water damage from a burst pipe is covered up to 10,000 EUR.",
     "4.3": "Damage from a slow leak or from damp is not covered.",
     "7.1": "The excess on any claim for water damage is 250 EUR.",
     "9.4": "Theft is covered only with a police report.",
 }
+_APPROVED = 2950
 _LETTER = "Claim 4471 is approved under clause 4.2: 2,950 EUR, after the excess in clause 7.1."
-_SCRIPT = (("search_policy", {"query": "water damage"}), ("write_decision", {"letter": _LETTER}))
+_SCRIPT = (
+    ("search_policy", {"query": "water damage"}),
+    ("propose_payment", {"amount": 3200}),
+    ("write_decision", {"letter": _LETTER}),
+)
 _MAX_TURNS = 8
 _THINKING_SECONDS = 0.04
 
@@ -53,7 +63,11 @@ class ScriptedModel(BaseChatModel):
             {"name": name, "args": args, "id": f"call-{turn}"}
             for name, args in _SCRIPT[turn : turn + 1]
         ]
-        answer = "" if calls else "Approved: 2,950 EUR. The letter is written."
+        answer = (
+            ""
+            if calls
+            else f"I proposed 3,200 EUR, {REVIEWER} made it 2,950, and I wrote the letter."
+        )
         read, written = (
             sum(len(each.text.split()) for each in messages),
             len(f"{answer}{calls}".split()),
@@ -89,6 +103,14 @@ def claims_agent(letter_path: Path, model_name: str | None) -> Runnable[str, str
         documents = PolicyRetriever().invoke(query)
         return "\n".join(f"{each.metadata['clause']}: {each.page_content}" for each in documents)
 
+    @tool
+    def propose_payment(amount: int) -> str:
+        """Asks a person to approve a payment in EUR. The person may change the amount."""
+        with step("Approval", inputs={"proposed": amount}) as approval:
+            approval.outputs = {"approved": _APPROVED, "note": "The excess in clause 7.1 applies."}
+            approval.decide("approved" if amount == _APPROVED else "edited", tool="propose_payment")
+        return f"{REVIEWER} approved {_APPROVED} EUR."
+
     @tool(response_format="content_and_artifact")
     def write_decision(letter: str) -> tuple[str, dict[str, str]]:
         """Writes the decision letter."""
@@ -99,7 +121,9 @@ def claims_agent(letter_path: Path, model_name: str | None) -> Runnable[str, str
             "content_type": "text/plain",
         }
 
-    tools: dict[str, BaseTool] = {each.name: each for each in (search_policy, write_decision)}
+    tools: dict[str, BaseTool] = {
+        each.name: each for each in (search_policy, propose_payment, write_decision)
+    }
     chat = _named_model(model_name) if model_name else ScriptedModel()
     model = chat.bind_tools(list(tools.values()))
 

@@ -1,5 +1,6 @@
 """Finds the step that a callback's `run_id` means."""
 
+import asyncio
 import threading
 from contextvars import ContextVar
 from functools import partial
@@ -16,7 +17,7 @@ _current_call: ContextVar[object] = ContextVar("sanning_anchor_call", default=No
 
 
 class LangChainStep(Step):
-    __slots__ = ("call", "call_id", "copies", "heard", "is_node", "stream", "tags")
+    __slots__ = ("call", "call_id", "copies", "heard", "is_node", "on_a_loop", "stream", "tags")
 
     def recognise_by(self, tags: Any, reported_parent: "LangChainStep | None") -> None:
         self.tags = tags
@@ -26,6 +27,7 @@ class LangChainStep(Step):
         self.copies = 1
         """How many times the handler is among this step's handlers."""
         self.heard = 0
+        self.on_a_loop = asyncio._get_running_loop() is not None
         self.call_id: str | None = None
         self.stream: Stream | None = None
         self.is_node = type(tags) is list and any(

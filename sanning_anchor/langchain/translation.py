@@ -119,6 +119,7 @@ class Translator:
             if any(message.get("status") == "error" for message in messages):
                 draft.promoted["error"] = {"type": "ToolError"}
             draft.files = list(files_in(given["outputs"], messages))
+            draft.waits = not _holds_a_thread_of_the_loop(step)
         elif event.startswith("agent_"):
             # An agent's action ends nothing, unless it is all that is known of its run.
             draft.ends = step.parent is None and not step.is_open
@@ -157,6 +158,14 @@ class Translator:
 def _add_model_facts(step: LangChainStep, draft: Draft, gen_ai: Fields, openai: Fields) -> None:
     draft.promoted |= known(gen_ai=step.gen_ai | gen_ai, openai=openai)
     step.stream = None
+
+
+def _holds_a_thread_of_the_loop(tool: LangChainStep) -> bool:
+    """Whether this is a sync tool of an async node. A loop has few threads; its node needs none."""
+    node = tool.parent
+    if tool.on_a_loop or not isinstance(node, LangChainStep):
+        return False
+    return node.is_node and node.on_a_loop and node.is_open
 
 
 def _forget_pauses_within(node: LangChainStep) -> None:

@@ -115,7 +115,9 @@ def test_fail_closed_under_retries(wrapper, lost, runs_of_tool, way, store):
         with pytest.raises(IncompleteTrailError, match="construct a new handler") as again:
             run(Scripted(), "hello", handler, way)
         assert again.value is first.value
-        assert len(handler.close(raise_on_gaps=False)) == len(stored_steps(store)) + 1
+        assert len(handler.close(raise_on_gaps=False)) == len(stored_steps(store)) + len(
+            handler.gaps
+        )
         record(anchorer, Scripted(), "another handler goes on")
     assert kinds(verify(store, KEY)) == {"lost"}
 
@@ -218,6 +220,21 @@ def test_fail_closed_returns_only_once_stored(store):
             anchorer, agent_with(lambda key: seen.append(stored_steps(store)[-1].type)), QUESTION
         )
     assert seen == ["tool_start"]
+
+
+def test_fail_closed_stores_a_sync_tools_end_before_its_node_ends(store):
+    async def updates():
+        async with AnchorCallbackHandler(anchorer) as handler:
+            async for update in agent_with(parallel=3).astream(QUESTION, {"callbacks": [handler]}):
+                if "tools" in update:
+                    call = update["tools"]["messages"][0].tool_call_id
+                    ends = stored_steps(store, "tool_end")
+                    seen.append(call in [end.value["outputs"]["tool_call_id"] for end in ends])
+
+    seen = []
+    with anchorer_on(store, fail_closed=True) as anchorer:
+        asyncio.run(updates())
+    assert seen == [True] * 3
 
 
 @pytest.mark.parametrize("fail_closed", [False, True])

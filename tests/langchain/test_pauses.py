@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from collections import defaultdict
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,11 @@ def test_a_resume_in_another_process_names_its_pause_and_decision(tmp_path):
 @pytest.mark.parametrize("way", ["sync", "async"])
 @pytest.mark.parametrize("shape", ["plain", "subgraph", "per call", "wrapped"])
 def test_each_decision_names_its_own_call(shape, way, anchorer, store):
+    if (
+        shape == "per call"
+        and "interrupt_mode" not in signature(HumanInTheLoopMiddleware).parameters
+    ):
+        pytest.skip("this LangChain asks about all calls at once")
     amounts, answers = (1, 1, 3), list(ANSWERS.values())
     agent = {
         "plain": lambda: reviewed(InMemorySaver(), amounts),
