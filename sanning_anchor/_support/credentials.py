@@ -23,6 +23,8 @@ class Search(NamedTuple):
     """Every part of a URL's path that is long and not a plain word."""
     prose: bool = False
     """What looks like a token in a sentence that speaks of one, or in a URL."""
+    assignments_only: bool = False
+    """A name marks a credential only as in `password=abc`, and not before a colon or a quote."""
 
 
 IN_CONFIGURATION = Search()
@@ -31,30 +33,37 @@ IN_ERROR = Search(prose=True)
 
 # What a value looks like.
 _WORD = re.compile(r"[A-Za-z][a-z]{0,15}|[A-Z]{1,8}|[a-z]+(_[a-z]+)+|[A-Z]+(_[A-Z]+)+|\d{1,5}")
-_LOCATION = re.compile(r"[a-z0-9]+://|[~.]{0,2}(/[a-z_.][\w.-]{0,19})+$")
-_TOKEN = re.compile(r"(?=.*\d).*[A-Za-z]|.*\d{12}|.*[A-Za-z]{20}|(?>.*?[a-z][A-Z]){4}")
+_LOCATION = re.compile(r"[a-z0-9]+://|[~.]{0,2}(/[a-z_.][\w.-]{0,19})+$|.*/[\w-]+\.[a-z]{2,5}$")
+_TOKEN = re.compile(
+    r"(?=.*\d).*[A-Za-z]|.*\d{12}|.*[A-Za-z]{20}|(?>.*?[a-z][A-Z]){4}|(?=.{14})\w+-\w+-\w"
+)
+_SHORT_TOKEN = re.compile(r"(?=.*\d)\w{6,7}")
+_UUID_OR_BASE64 = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}$|(?=.{30})(?=.*\d)(?>.*?[a-z][A-Z]){4}")
 _RANDOM_RUN = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}")
 _NO_VALUE = re.compile(
-    r"(?i)\*+|none|null|true|false|required|missing|invalid|incorrect|expired|empty"
+    r"(?i)\*+|none|null|true|false|yes|required|missing|invalid|incorrect|expired|empty"
     r"|not|no|the|an?|must|is|cannot|please|field|too|str|string"
 )
 _LONGEST_JUDGED = 96
 """A value is judged by this many characters, and then masked to its end."""
 
-# Credentials that their own shape gives away.
+# What its own shape gives away: a vendor's key, a JWT, an HTTP credential, the start of
+# `user:password@host:port`, a login on a command line, a PEM private key.
 _SHAPE = re.compile(
     r"(?<![\w-])(?:sk-[\w-]{16,}|sanning_(?:test|prod)_[\w-]{8,}|AIza[\w-]{30,}|ya29\.[\w.-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]*"
     r"|(?:[spr]k|gsk|xai|pplx|hf|gh[opsur]|github_pat|glpat|xox[a-z]|lsv2|tvly|whsec|nvapi)"
     r"[-_](?=[\w-]{0,64}[A-Z\d])[\w-]{16,})"
     r"|(?:(?<=Bearer )|(?<=Basic ))(?![A-Za-z][a-z]{0,15}\b)[\w.~+/=-]{8,}"
+    r"|(?<![\w:/.-])[\w.-]{1,64}:[^\s:@/'\"]{4,64}(?=@(?!sha256)[\w.-]{1,64}(?::\d|[/(]))"
+    r"|(?<=curl -u )\S+|(?<=--user )[^\s:]{1,64}:\S+"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[^-]|-(?!----))*(?:-----END [A-Z ]{1,40}-----)?"
 )
 
 # URLs. A typed password may hold "/", "#", "@" or a space unescaped.
 _AFTER_SCHEME = re.compile(r"://((?:(?!://).)*)")
 _USER = re.compile(
-    r"[^\s/@:\[]*:(?!\d+[/?#\s'\",)]|\s)(?:\S*|[^@]{1,64}+(?:@\S*)?)(?=@)|[^\s/?#\"]+(?=@)"
+    r"[^\s/@:\[]*:(?!\d+[/?#\s'\",)]|\s)(?:\S*|[^@:]{1,32}+(?:@\S*)?)(?=@)|[^\s/?#\"]+(?=@)"
 )
 _URL = re.compile(r"(?:://|pkcs11:|url: (?=/))[^/?#;\s'\"<>]*([^?#;\s'\"<>]*)([^\s'\"<>]*)")
 _PATH_PART = re.compile(r"[^/]+")
@@ -72,20 +81,21 @@ _NAME = re.compile(r"(?:(?i:api|access|secret|private|auth) (?=(?i:key|token)))?
 _AFTER_NAME = re.compile(
     r"(?:\\{0,7}['\"`]\]?)?"
     r"(?P<filler>(?: (?:is|was|you|provided|given|used|supplied|received|value|header)\b){0,3})"
-    r"[ \t]{0,8}(?P<sign>=>|%3[Dd]|[:=>]|(?<=['\"]),)?\s{0,8}[(\[]?"
+    r"[ \t]{0,8}(?P<sign>=>|%3[Dd]|[:=>\uff1a]|(?<=['\"]),)?\s{0,8}(?P<bracket>[(\[{])?"
     r"(?:b?(?P<quote>\\{0,7}['\"`]))?"
     r"(?P<scheme>(?i:bearer|basic|token|apikey) )?"
 )
 _UNQUOTED = re.compile(r"(?:(?![&;,][\w-]{1,30}(?: [A-Z]\w{1,9})?=|\\{1,7}[nr'\"])[^\s'\"`<>])*")
 _COOKIES = re.compile(r"[^\n'\"]*")
-_PASSWORD_NAME = re.compile(r"(?i)(pass(word|wd|phrase)?|pwd)$")
+_PASSWORD_NAME = re.compile(r"(?i)(pass(word|wd|phrase)?|pwd|\bpin)$")
 _PUNCTUATION = ".,;:)]}"
 _LONGEST_QUOTED = 8192
+_BRACKETED = re.compile(r"[^)\]}]{1,512}(?=[)\]}])")
 
 # Errors.
 _LONG_WORD = re.compile(r"(?<!%)(?<!%.)[\w+/=-]{16,}")
-_ABOUT_ACCESS = re.compile(r"(key|token|secret|credential)s?\b|password|authori[sz]|authenticat")
-_ID_LABEL = re.compile(r"(?i)(id|hash|sha\d*|request|trace|commit|etag)\W{0,6}$")
+_ABOUT_ACCESS = re.compile(r"(key|token|secret|credentials?)\b|password|authori[sz]|authenticat")
+_ID_LABEL = re.compile(r"(?i)(id|hash|sha\d*|request|trace|commit|etag|organi[sz]ation)\W{0,6}$")
 _ID_PREFIX = re.compile(r"(req|request|resp|msg|call|toolu|chatcmpl|org|run|trace)[-_]")
 _VALIDATED_INPUT = re.compile(r"input_value=(.{1,200}?), input_type=")
 _VALIDATED_FIELD = re.compile(r"(\w+)(?:\n|\\n)  (?:(?!\\n).)*$")
@@ -105,9 +115,11 @@ def looks_like_a_token(value: str) -> bool:
 
 
 def _in_urls(text: str, search: Search) -> Iterator[Span]:
-    for url in _AFTER_SCHEME.finditer(text):
-        if user := _USER.match(text, *url.span(1)):
-            yield user.span()
+    users = (_USER.match(text, *url.span(1)) for url in _AFTER_SCHEME.finditer(text))
+    spans = [user.span() for user in users if user]
+    yield from spans
+    # A "/" or "#" in a password starts no path or fragment.
+    text = masked(text, spans, keep_length=True)
     for url in _URL.finditer(text):
         for part in _PATH_PART.finditer(text, *url.span(1)):
             if (search.odd_paths and _ODD_PATH_PART.match(part[0])) or (
@@ -145,9 +157,16 @@ def _is_credential(name: str, between: re.Match[str], value: str, search: Search
     sign, is_quoted = between["sign"], bool(between["quote"])
     if not value or _NO_VALUE.fullmatch(value):
         return False
-    is_assigned = sign in ("=", "=>", "%3D", "%3d") or (name.startswith("--") and not sign)
-    if role_of(name) is Role.MAYBE_SECRET or sign == ",":
-        return (is_assigned or is_quoted or search.prose) and looks_like_a_token(value)
+    is_assigned = sign in ("=", "=>", "%3D", "%3d")
+    is_certain = role_of(name) is Role.SECRET and sign != ","
+    if search.assignments_only:
+        return is_assigned and is_certain
+    is_assigned = is_assigned or (name.startswith("--") and not sign)
+    if not is_certain:
+        is_token = looks_like_a_token(value) or (
+            is_assigned and value.isalpha() and len(value) > 11
+        )
+        return is_token and (is_assigned or is_quoted or search.prose)
     is_password = _PASSWORD_NAME.search(name) is not None
     if is_assigned or (sign and (is_quoted or between["scheme"])):
         return True
@@ -157,9 +176,14 @@ def _is_credential(name: str, between: re.Match[str], value: str, search: Search
         ends_line = between.string[end : end + 1] != " "
         is_plain = is_word(value) or _LOCATION.match(value)
         return not is_plain or (is_password and (search.prose or ends_line))
-    if is_password and (is_quoted or not is_word(value)):
-        return search.prose
-    return search.prose and looks_like_a_token(value)
+    is_odd = not is_word(value) and (is_password or _SHORT_TOKEN.fullmatch(value) is not None)
+    return search.prose and (looks_like_a_token(value) or is_odd or (is_password and is_quoted))
+
+
+def _holds_a_collection(name: str, between: re.Match[str], search: Search) -> bool:
+    """Whether this is as in `auth=("user", "abc")`, where any member may be the credential."""
+    is_collection = between["bracket"] and between["quote"] and between["sign"] in ("=", ":")
+    return bool(is_collection) and role_of(name) is Role.SECRET and not search.assignments_only
 
 
 def _after_names(text: str, search: Search) -> Iterator[Span]:
@@ -170,6 +194,12 @@ def _after_names(text: str, search: Search) -> Iterator[Span]:
             continue
         between = _AFTER_NAME.match(text, position)
         if between is None or (start := between.end()) == position:
+            continue
+        if _holds_a_collection(name, between, search) and (
+            inside := _BRACKETED.match(text, between.end("bracket"))
+        ):
+            position = inside.end()
+            yield inside.span()
             continue
         end = _closing_quote(text, between["quote"], start) if between["quote"] else -1
         is_closed = end >= 0
@@ -187,7 +217,8 @@ def _unnamed_tokens(text: str) -> Iterator[Span]:
         start = word.start() + word[0].rstrip("=").rfind("=") + 1
         value = text[start : word.end()]
         is_id = _ID_PREFIX.match(value) or _ID_LABEL.search(text[max(start - 16, 0) : start])
-        if not is_id and not value.startswith("//") and _RANDOM_RUN.search(value):
+        is_random = _RANDOM_RUN.search(value) or _UUID_OR_BASE64.match(value[:_LONGEST_JUDGED])
+        if is_random and not is_id and not value.startswith("//"):
             yield start, word.end()
 
 
@@ -227,10 +258,11 @@ def merged(spans: Iterable[Span]) -> list[Span]:
     return joined
 
 
-def masked(text: str, spans: Iterable[Span]) -> str:
-    """`text` with `***` in place of each span."""
-    kept, position = [], 0
+def masked(text: str, spans: Iterable[Span], keep_length: bool = False) -> str:
+    """`text` with `***`, or with a `*` for each character, in place of each span."""
+    kept: list[str] = []
+    position = 0
     for start, end in merged(spans):
-        kept.append(text[position:start])
+        kept += text[position:start], "*" * (end - start) if keep_length else MASK
         position = end
-    return MASK.join([*kept, text[position:]])
+    return "".join([*kept, text[position:]])

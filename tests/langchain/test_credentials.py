@@ -107,6 +107,8 @@ def test_what_is_no_credential_stays(provider, anchorer, store):
     model = openai(provider, max_tokens=50, default_headers={"X-Team": SECRET}).bind_tools([redeem])
     metadata = {"source": "https://docs.test/a?page=2", "query": "flood", "cache_key": "c1"}
     metadata |= {"env": "production", "url": "https://a.test/CLM-2027-000004471?page=2"}
+    metadata |= {"principal": "user:jo@a.test", "model": "vertex:claude-3-5@20240620"}
+    metadata |= {"langgraph_checkpoint_ns": f"auth:{uuid.uuid4()}", "secret_name": "prod/db-1"}
     metadata |= {"columns": ["key", "question"]}
     record(anchorer, model, f"my token is sk-{SECRET}", {"metadata": metadata})
     start = stored_steps(store, "chat_model_start")[0].value

@@ -76,6 +76,11 @@ def test_credentials_of_other_shapes():
         "postgresql://u:p/a#s@s@h/d is down": "postgresql://***@h/d is down",
         "https://a.test/?to=https://u:pw@b.test/": "https://a.test/?to=https://***@b.test/",
         f"{HEX} is not a valid API key": "*** is not a valid API key",
+        "key of acme: 5f2b1c9e-77aa-4c1d-9e0b-3a6d8f4e2c10": "key of acme: ***",
+        "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY is no secret": "*** is no secret",
+        "Credential my-secret-value and secret s3cr3t": "Credential *** and secret ***",
+        "login failed for admin:hunter22@db:5432": "login failed for ***@db:5432",
+        "get(auth=('user', 'swordfish'), timeout=5)": "get(auth=(***), timeout=5)",
         f"Unauthorized: {HEX}": "Unauthorized: ***",
         f"404 for https://t.test/bot12:{HEX}/send": "404 for https://t.test/***/send",
         f"got sk-{HEX}, ghp_{HEX} and AKIA{'A' * 16}": "got ***, *** and ***",
@@ -87,6 +92,8 @@ def test_credentials_of_other_shapes():
 def test_ordinary_errors_stay_whole():
     errors = [
         "KeyError: 'customer_id'",
+        "No such key: reports/2027/q1.pdf; write to mailto:support@a.test",
+        "Access denied for user 'root'@'h' (using password: YES)",
         "Invalid API key: please check your settings",
         "Missing credentials: OPENAI_API_KEY is not set",
         "NoCredentialsError: Unable to locate credentials in /home/app/.aws/credentials",
