@@ -17,8 +17,9 @@ from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
+from sanning_anchor.capture import arrays
 from sanning_anchor.capture.masking import LABELS, MASKED, Masking
-from sanning_anchor.capture.walk import TAG, Conversion, NeedsCare, Walk, class_name
+from sanning_anchor.capture.walk import TAG, Conversion, NeedsCare, NeedsTime, Walk, class_name
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.canonical import sha256
 
@@ -114,23 +115,6 @@ def _enum(walk: Walk, value: enum.Enum, depth: int) -> Any:
     return {TAG: "enum", "class": class_name(type(value)), **member}
 
 
-def _numpy(walk: Walk, value: Any, depth: int) -> Any:
-    walk.spend(2 * value.size)
-    # Python's own types would drop the digits of these.
-    plain = value.astype(str) if value.dtype.kind in "mM" or value.dtype.char in "gG" else value
-    described = {"dtype": str(value.dtype), "shape": value.shape, "values": plain.tolist()}
-    return {TAG: "ndarray", **walk.mapping(described, depth)}
-
-
-def _pandas(walk: Walk, value: Any, depth: int) -> Any:
-    """Its `repr` shows only the first and last few rows."""
-    walk.spend(2 * value.size)
-    table = value.to_frame() if value.ndim == 1 else value
-    labels = {"columns": table.columns.tolist(), "index": table.index.tolist()}
-    values = [column.tolist() for _, column in table.items()]
-    return _object(walk, value, {**labels, "values": values}, depth)
-
-
 def _exception(walk: Walk, value: BaseException, depth: int) -> Any:
     text = walk.value(str(value), depth)
     tagged = {TAG: "exception", "class": class_name(type(value)), "text": text}
@@ -207,10 +191,10 @@ def _choose(kind: type) -> Conversion:
     """Knows other packages' types without importing them: a value of one has loaded it."""
     numpy = sys.modules.get("numpy")
     if numpy and issubclass(kind, (numpy.ndarray, numpy.generic)) and kind is not numpy.float64:
-        return _numpy
+        return arrays.of_numpy
     pandas = sys.modules.get("pandas")
     if pandas and issubclass(kind, (pandas.DataFrame, pandas.Series)):
-        return _pandas
+        return arrays.of_pandas
     # Pydantic's `SecretStr` and its like.
     if hasattr(kind, "get_secret_value"):
         return lambda *_: dict(MASKED)
@@ -232,7 +216,7 @@ def _guarded(conversion: Conversion) -> Conversion:
     def convert(walk: Walk, value: Any, depth: int) -> Any:
         try:
             return conversion(walk, value, depth)
-        except (NeedsCare, UsageError):
+        except (NeedsCare, NeedsTime, UsageError):
             raise
         except Exception:
             return type_only(walk, value, depth)

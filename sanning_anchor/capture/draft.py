@@ -8,6 +8,7 @@ from sanning_anchor.capture.fields import Fields
 from sanning_anchor.capture.files import FileRecord
 from sanning_anchor.capture.flow import PAUSED, Flow, flow_of
 from sanning_anchor.capture.runs import Step
+from sanning_anchor.capture.walk import NeedsTime
 from sanning_anchor.recorder.outcome import Content, Outcome
 
 
@@ -66,14 +67,21 @@ class Draft:
             if flow.kind == "handover":
                 described["message"] = f"handed over to {flow.target or 'the parent'}"
 
-    def record(self) -> list[Outcome]:
-        """Adds this record, those of its files and maybe the closing record, and returns them."""
+    def record(self, hurried: bool) -> list[Outcome]:
+        """Adds this record, those of its files and maybe the closing record, and returns them.
+
+        If `hurried`, it raises `NeedsTime` and adds nothing where there are files or large values.
+        """
         step, run = self.step, self.step.run
+        if hurried and self.files:
+            raise NeedsTime
         # Files come first, so that the snapshot knows which bytes are files.
         files = self._read_files() if self.files else ()
         content: Content | Exception
         try:
-            content = self.fault or Content.of(run.snapshots.take(self.given))
+            content = self.fault or Content.of(run.snapshots.take(self.given, hurried))
+        except NeedsTime:
+            raise
         except Exception as error:
             content = error
         metadata = step.metadata()

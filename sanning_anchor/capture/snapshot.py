@@ -10,7 +10,7 @@ import orjson
 from sanning_anchor.capture.conversions import CONVERSIONS
 from sanning_anchor.capture.error_masking import ErrorMasking
 from sanning_anchor.capture.masking import LABELS, Masking
-from sanning_anchor.capture.walk import TAG, CarefulWalk, NeedsCare, Walk, class_name
+from sanning_anchor.capture.walk import TAG, CarefulWalk, Copies, NeedsCare, Walk, class_name
 from sanning_anchor.errors import UsageError
 
 _CONFIGURATION = (("metadata", LABELS), ("tags", ()), ("options", ()))
@@ -51,24 +51,25 @@ def _remember(key: bytes, frozen: object, secrets: set[str]) -> None:
 class Snapshots:
     """One for each run, as a file or a secret seen in one step must stay out of the later ones."""
 
-    __slots__ = ("_errors", "_masking", "files")
+    __slots__ = ("_copies", "_errors", "_masking", "files")
 
     def __init__(self) -> None:
         self.files: dict[bytes, Any] = {}
+        self._copies: Copies = {}
         self._errors = ErrorMasking()
         self._masking = Masking(self._errors.secrets)
 
-    def take(self, given: dict[str, Any]) -> bytes:
+    def take(self, given: dict[str, Any], hurried: bool = False) -> bytes:
         """A step's content: strict JSON in UTF-8, salted, and without credentials.
 
-        Raises `UsageError` past the limits on size, and for no other value.
+        Raises `UsageError` past the limits on size. If `hurried`, a large value raises `NeedsTime`.
         """
         try:
-            return self._encode(Walk(CONVERSIONS, self.files), given)
+            return self._encode(Walk(CONVERSIONS, self.files, self._copies, hurried), given)
         except (NeedsCare, orjson.JSONEncodeError, UsageError):
             # The quick walk may have passed a limit only by going round a cycle.
             pass
-        return self._encode(CarefulWalk(CONVERSIONS, self.files), given)
+        return self._encode(CarefulWalk(CONVERSIONS, self.files, hurried), given)
 
     def _encode(self, walk: Walk, given: dict[str, Any]) -> bytes:
         repeated = {}

@@ -13,6 +13,7 @@ from sanning_anchor.capture import stack
 from sanning_anchor.capture.collector import is_collecting
 from sanning_anchor.capture.draft import Draft
 from sanning_anchor.capture.runs import Runs, is_stored
+from sanning_anchor.capture.walk import NeedsTime
 from sanning_anchor.errors import IncompleteTrailError
 from sanning_anchor.recorder.outcome import Outcome
 
@@ -52,7 +53,7 @@ def _submit(runs: Runs, event_type: str, drafting: Drafting) -> None:
 
 
 async def asubmit(runs: Runs, event_type: str, drafting: Drafting) -> None:
-    """`submit` that holds the loop neither for a store nor for files."""
+    """`submit` that holds the loop for no store, file or large value."""
     if is_collecting() or stack.is_nearly_full():
         submit(runs, event_type, drafting)
         return
@@ -60,7 +61,10 @@ async def asubmit(runs: Runs, event_type: str, drafting: Drafting) -> None:
         return
     guard = draft.step.run.guard
     try:
-        outcomes = await _record_on_a_thread(draft) if draft.files else _record(draft)
+        try:
+            outcomes = _record(draft, hurried=True)
+        except NeedsTime:
+            outcomes = await _record_on_a_thread(draft)
         await runs.pipeline.amake_room()
         if guard:
             outcomes = _to_await(draft, outcomes)
@@ -95,9 +99,11 @@ def _draft(runs: Runs, event_type: str, drafting: Drafting) -> Draft | None:
     return None
 
 
-def _record(draft: Draft) -> list[Outcome]:
+def _record(draft: Draft, hurried: bool = False) -> list[Outcome]:
     try:
-        return draft.record()
+        return draft.record(hurried)
+    except NeedsTime:
+        raise
     except Exception as error:
         return [draft.step.run.runs.report_fault(draft.step.prefix + draft.event, error)]
 

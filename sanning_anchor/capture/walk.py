@@ -6,29 +6,48 @@ from typing import Any
 
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
-from sanning_anchor.formats.record import MAX_CONTENT_BYTES, check_content_length
+from sanning_anchor.formats.record import check_content_length
 
 TAG = "$py"
 MAX_DEPTH = 128
 MAX_CONTAINERS = 4_000_000
+QUICK_ITEMS = 10_000
+"""So many values, or containers, take a few milliseconds."""
 
+_QUICK_SIZE = 2 * 2**20
+_LARGEST_COPY = 2**16
+_MAX_COPIES = 2048
 _SURROGATE = re.compile("([\ud800-\udfff])")
 _DECIMAL_BITS = 10_000
 
 Conversion = Callable[["Walk", Any, int], Any]
+Copies = dict[int, tuple[Any, int]]
+"""By the id of a mapping that a run has recorded: its copy, and the size of that."""
 
 
 class NeedsCare(Exception):
     """The quick walk met something that only the careful one can write."""
 
 
+class NeedsTime(Exception):
+    """A hurried walk met a value that would hold an event loop for too long."""
+
+
 class Walk:
     """The quick walk. It leaves odd keys, integers and strings for the encoder to trip over."""
 
-    __slots__ = ("containers", "conversions", "errors", "files", "size")
+    __slots__ = ("containers", "conversions", "copies", "errors", "files", "hurried", "size")
 
-    def __init__(self, conversions: dict[type, Conversion], files: dict[bytes, Any]) -> None:
+    def __init__(
+        self,
+        conversions: dict[type, Conversion],
+        files: dict[bytes, Any],
+        copies: Copies,
+        hurried: bool,
+    ) -> None:
         self.conversions = conversions
+        self.copies = copies
+        self.hurried = hurried
         self.files = files
         """The tag of each file that a tool of this run returned as bytes."""
         self.errors: list[dict[str, Any]] = []
@@ -43,9 +62,38 @@ class Walk:
         """Counts as it goes, so that what is too large is refused before it is built."""
         self.size += size
         self.containers += 1
-        if self.size > MAX_CONTENT_BYTES or self.containers > MAX_CONTAINERS:
+        if self.size > _QUICK_SIZE or self.containers > QUICK_ITEMS:
+            self.take_time()
             check_content_length(self.size)
-            raise UsageError(f"the content is over the limit of {MAX_CONTAINERS:,} lists and dicts")
+            if self.containers > MAX_CONTAINERS:
+                limit = f"{MAX_CONTAINERS:,} lists and dicts"
+                raise UsageError(f"the content is over the limit of {limit}")
+
+    def take_time(self) -> None:
+        """Called before slow work."""
+        if self.hurried:
+            raise NeedsTime
+
+    def recurring(self, value: dict[str, Any], depth: int) -> Any:
+        """`mapping` for what many steps of a run repeat, such as a message.
+
+        Comparing it with its earlier copy costs a tenth of copying it again.
+        """
+        if earlier := self.copies.get(id(value)):
+            try:
+                is_unchanged = earlier[0] == value
+            except Exception:
+                is_unchanged = False
+            if is_unchanged:
+                self.spend(earlier[1])
+                return earlier[0]
+        size, errors = self.size, len(self.errors)
+        copy = self.mapping(value, depth)
+        if self.size - size <= _LARGEST_COPY and len(self.errors) == errors:
+            if len(self.copies) >= _MAX_COPIES:
+                self.copies.clear()
+            self.copies[id(value)] = copy, self.size - size
+        return copy
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:
         if depth > MAX_DEPTH or TAG in value:
@@ -76,6 +124,8 @@ class Walk:
             raise NeedsCare
         copy = list(value)
         size = len(copy)
+        if size > QUICK_ITEMS:
+            self.take_time()
         for index, item in enumerate(copy):
             kind = type(item)
             if kind is str:
@@ -91,8 +141,10 @@ class CarefulWalk(Walk):
 
     __slots__ = ("_earliest", "_open")
 
-    def __init__(self, conversions: dict[type, Conversion], files: dict[bytes, Any]) -> None:
-        super().__init__(conversions, files)
+    def __init__(
+        self, conversions: dict[type, Conversion], files: dict[bytes, Any], hurried: bool
+    ) -> None:
+        super().__init__(conversions, files, {}, hurried)
         self._open: dict[int, tuple[int, object]] = {}
         """By id, in order: what is being written, and what leads back to something that is."""
         self._earliest = 0
@@ -122,6 +174,9 @@ class CarefulWalk(Walk):
                 self._open.popitem()
             self._earliest = min(outer, self._earliest)
 
+    def recurring(self, value: dict[str, Any], depth: int) -> Any:
+        return self.mapping(value, depth)
+
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:
         copy = value.copy()
         self.spend(len(copy))
@@ -134,6 +189,8 @@ class CarefulWalk(Walk):
     def sequence(self, value: Iterable[Any], depth: int) -> Any:
         copy = list(value)
         self.spend(len(copy))
+        if len(copy) > QUICK_ITEMS:
+            self.take_time()
         return [self.value(item, depth + 1) for item in copy]
 
 

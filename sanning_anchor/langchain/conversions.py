@@ -27,19 +27,27 @@ def _self_describing(walk: Walk, value: BaseModel, depth: int) -> Any:
     return walk.mapping(fields, depth)
 
 
+def _message(walk: Walk, value: BaseMessage, depth: int) -> Any:
+    if value.__pydantic_extra__:
+        return _self_describing(walk, value, depth)
+    return walk.recurring(value.__dict__, depth)
+
+
 def _tool_message(walk: Walk, value: ToolMessage, depth: int) -> Any:
     artifact = value.artifact
     if artifact is not None:
         for item in artifact if isinstance(artifact, list | tuple) else (artifact,):
             if isinstance(item, BINARY):
                 remember_file(walk.files, bytes(item))
-    return _self_describing(walk, value, depth)
+    return _message(walk, value, depth)
 
 
 def _choose(kind: type) -> Conversion | None:
     if issubclass(kind, ToolMessage):
         return _tool_message
-    if issubclass(kind, (BaseMessage, Generation, LLMResult, Document)):
+    if issubclass(kind, BaseMessage):
+        return _message
+    if issubclass(kind, (Generation, LLMResult, Document)):
         return _self_describing
     # A model's fields hold its credentials.
     if issubclass(kind, (Runnable, Embeddings)):

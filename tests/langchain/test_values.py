@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import collections
 import dataclasses
@@ -15,6 +16,7 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableLambda
 from langgraph.types import Send
 
@@ -177,6 +179,57 @@ def test_a_table_keeps_every_row():
     whole, column = (each["fields"] for each in recorded([table, table["id"]]))
     assert whole == {"columns": ["id", "amount"], "index": rows, "values": [rows, [NAN] * 500]}
     assert column == {"columns": ["id"], "index": rows, "values": [rows]}
+
+
+def test_long_columns_are_as_exact_as_short_ones():
+    numpy, pandas = pytest.importorskip("numpy"), pytest.importorskip("pandas")
+    table = pandas.DataFrame(
+        {
+            "float": [0.1, float("nan"), -0.0],
+            "single": numpy.array([0.1, 1, 2], "float32"),
+            "int": [1, 2**60, -3],
+            "bool": [True, False, True],
+            "text": ["a", "b", None],
+            "nullable": pandas.array([1, None, 3], "Int64"),
+        }
+    )
+    short = recorded(table)["fields"]["values"]
+    long = recorded(pandas.concat([table] * 12_000))["fields"]
+    assert long["values"] == [column * 12_000 for column in short]
+    assert long["index"] == [0, 1, 2] * 12_000
+    grid = numpy.arange(90_000.0).reshape(300, 100, 3)
+    assert recorded(grid)["values"] == grid.tolist()
+
+
+def test_a_large_value_is_frozen_off_the_loop(anchorer, store):
+    class Witness:
+        def __repr__(self):
+            threads.append(threading.current_thread())
+            return "witness"
+
+    async def run(value):
+        async with AnchorCallbackHandler(anchorer) as handler:
+            await RunnableLambda(len).ainvoke(value, {"callbacks": [handler]})
+
+    threads = []
+    for length in (10, 50_000):
+        asyncio.run(run([*range(length), Witness()]))
+        assert stored_steps(store, "chain_start")[-1].value["inputs"][:-1] == [*range(length)]
+    assert [each is threading.main_thread() for each in threads] == [True, False]
+
+
+def test_a_message_that_changes_between_steps(anchorer, store):
+    message = AIMessage("", tool_calls=[{"name": "pay", "args": {"amount": 7200}, "id": "c"}])
+
+    def edit(message):
+        message.tool_calls[0]["args"]["amount"] = 4000
+        return message
+
+    record(anchorer, RunnableLambda(lambda same: same) | edit, message)
+    values = [
+        each.value.get("inputs") or each.value["outputs"] for each in stored_steps(store)[:-1]
+    ]
+    assert [each["tool_calls"][0]["args"]["amount"] for each in values] == [7200] * 4 + [4000] * 2
 
 
 def test_the_value_is_the_one_at_the_callback(anchorer, store):
