@@ -12,6 +12,10 @@ class UsageError(AnchorError, ValueError):
     """An argument cannot be used as given."""
 
 
+class NoMatchError(UsageError):
+    """A selection matches no record."""
+
+
 class ConfigurationError(UsageError):
     """A setting, key or URL cannot work."""
 

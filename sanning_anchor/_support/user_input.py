@@ -2,12 +2,20 @@
 
 import os
 import re
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, tzinfo
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from sanning_anchor.errors import ConfigurationError, UsageError
+from sanning_anchor.errors import ConfigurationError, SignerError, UsageError
+from sanning_anchor.formats.ed25519 import raw_public_key
 from sanning_anchor.formats.times import format_time
+
+_MOMENT = re.compile(
+    r"(?P<day>\d{4}-\d\d-\d\d|\d{8})"
+    r"(?:(?:T|\s+)(?P<time>\d?\d:\d\d(?::\d\d(?:[.,]\d+)?)?|\d\d(?:\d\d){0,2}))?"
+    r"\s*(?P<zone>Z|UTC|[+-]\d\d(?::?\d\d)?)?",
+    re.ASCII,
+)
 
 
 def key_bytes(text: str, what: str) -> bytes:
@@ -20,6 +28,18 @@ def key_bytes(text: str, what: str) -> bytes:
     if len(digits) != 64:
         raise ConfigurationError(f"{what} must be 64 hex digits, but has {len(digits)}")
     return bytes.fromhex(digits)
+
+
+def public_key_hex(text: str) -> str:
+    """A public key in hex, from hex or PEM. An error never quotes the text."""
+    if not isinstance(text, str) or "-----BEGIN" not in text:
+        return key_bytes(text, "a public key").hex()
+    if "PRIVATE KEY" in text:
+        raise UsageError("that is a private key; give its public key, which doctor prints")
+    try:
+        return raw_public_key(text.encode(errors="replace")).hex()
+    except SignerError as error:
+        raise UsageError(str(error)) from None
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:
@@ -45,32 +65,45 @@ def local_path(location: str | os.PathLike[str]) -> Path:
 def moment(value: str | date, *, end_of_day: bool = False) -> str:
     """A date or time in our format. No offset means UTC; a date is its first or last moment."""
     try:
-        parsed = _parse_moment(value.strip().upper()) if isinstance(value, str) else value
+        parsed, zone = _parse_moment(value) if isinstance(value, str) else (value, None)
         if not isinstance(parsed, datetime):
             parsed = datetime.combine(parsed, time.max if end_of_day else time.min)
-        return format_time(parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC))
-    except (ValueError, OverflowError):
+        return format_time(parsed if parsed.tzinfo else parsed.replace(tzinfo=zone or UTC))
+    except (ValueError, OverflowError, TypeError):
         raise UsageError(
             f"{value!r} is not a date such as 2027-01-31 or a time such as 2027-01-31T09:30+01:00"
         ) from None
 
 
-def _parse_moment(text: str) -> date:
-    try:
-        return date.fromisoformat(text)
-    except ValueError:
-        return datetime.fromisoformat(re.sub(r"\s*UTC$", "Z", text))
+def _parse_moment(text: str) -> tuple[date, tzinfo | None]:
+    """Takes less than `fromisoformat`, which reads 10.30 as 10:00:00.3 and +01:00 as a time."""
+    match = _MOMENT.fullmatch(text.strip().upper())
+    if match is None:
+        raise ValueError
+    offset = match["zone"] if match["zone"] not in (None, "UTC") else "Z"
+    zone, day = time.fromisoformat(f"00{offset}").tzinfo, date.fromisoformat(match["day"])
+    if match["time"] is None:
+        return day, zone
+    return datetime.combine(
+        day, time.fromisoformat(re.sub(r"^\d:", r"0\g<0>", match["time"]))
+    ), zone
 
 
-def read_bytes(path: str | os.PathLike[str], what: str) -> bytes:
+def read_bytes(path: str | os.PathLike[str], what: str, limit: int = 2**20) -> bytes:
+    """Raises `UsageError` if the file cannot be read, or is longer than `limit`."""
     try:
-        return local_path(path).read_bytes()
+        with local_path(path).open("rb") as file:
+            is_large = os.fstat(file.fileno()).st_size > limit
+            data = b"" if is_large else file.read(limit + 1)
     except OSError as error:
         raise UsageError(f"cannot read {what} {path}: {error.strerror}") from None
+    if is_large or len(data) > limit:
+        raise UsageError(f"{what} {path} is over the limit of {limit >> 20} MiB")
+    return data
 
 
-def read_text(path: str | os.PathLike[str], what: str) -> str:
+def read_text(path: str | os.PathLike[str], what: str, limit: int = 2**20) -> str:
     try:
-        return read_bytes(path, what).decode("utf-8-sig")
+        return read_bytes(path, what, limit).decode("utf-8-sig")
     except UnicodeError:
         raise UsageError(f"{what} {path} is not UTF-8 text") from None

@@ -10,14 +10,21 @@ import click
 
 from sanning_anchor._support.redaction import describe, printable, redact
 from sanning_anchor._version import __version__
-from sanning_anchor.cli import auditing, demo, moving, setup
+from sanning_anchor.cli import auditing, demo, erasing, moving, reading, setup
 from sanning_anchor.errors import DamagedError
 
 _KEY = re.compile(r"\s*(0x)?[0-9a-f]{64}\s*", re.IGNORECASE)
 
 
 @click.group(
-    commands=[demo.demo, *setup.COMMANDS, *auditing.COMMANDS, *moving.COMMANDS],
+    commands=[
+        demo.demo,
+        *setup.COMMANDS,
+        *auditing.COMMANDS,
+        *reading.COMMANDS,
+        *erasing.COMMANDS,
+        *moving.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__)

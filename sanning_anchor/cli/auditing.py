@@ -1,102 +1,61 @@
-"""The auditor's commands."""
+"""The commands that give a verdict on a trail, and those that an operator needs for it."""
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import Any
 
 import click
 
 import sanning_anchor as api
 from sanning_anchor.cli import options
-from sanning_anchor.cli.terminal import counted, print_json, progress_bar, say
-
-if TYPE_CHECKING:
-    from sanning_anchor.audit.findings import Verdict
-
-EXIT_CODES: "dict[Verdict, int]" = {"verified": 0, "failed": 1, "incomplete": 3}
+from sanning_anchor.cli.terminal import EXIT_CODES, counted, print_json, progress_bar, say
 
 
-def _print(result: Any, as_json: bool) -> None:
+def _print(result: "api.Verification", as_json: bool) -> None:
     if as_json:
         print_json(result.as_json())
     else:
-        from sanning_anchor.cli.views import print_result
+        from sanning_anchor.cli.verdict_view import print_verification
 
-        print_result(result)
-
-
-def _answer(result: Any, as_json: bool) -> int:
-    """Prints runs. Their verdict decides the exit code only if keys were given."""
-    _print(result, as_json)
-    return EXIT_CODES[result.verification.verdict] if result.verification else 0
+        print_verification(result)
 
 
 @click.command()
 @click.argument("trail", metavar="STORE|PACK")
-@options.keys
+@options.trust
 @options.filters
-@click.option("--expect", metavar="FILE", help="Heads taken earlier, which must still be there.")
-@options.chain_store
-@options.witness_root
+@click.option("--state", metavar="FILE", help="Check only what is new since FILE was written.")
 @click.option("--report", metavar="FILE.html", help="Also write a report.")
 @options.jobs
 @click.option("--scheduler", metavar="ADDRESS", help="Share the work out on a Dask cluster.")
 @options.as_json
 def verify(
-    trail: str, report: str | None, scheduler: str | None, as_json: bool, **given: Any
+    trail: str,
+    state: str | None,
+    report: str | None,
+    scheduler: str | None,
+    as_json: bool,
+    **given: Any,
 ) -> int:
     """Check every signature, hash and link, offline.
 
     Exits 0 if verified, 1 if failed, 3 if incomplete, and 2 on wrong usage.
     """
-    from sanning_anchor.audit.spreading import dask_executor
-    from sanning_anchor.exports.report import checked_report_path
+    from sanning_anchor.reading.spreading import dask_executor
+    from sanning_anchor.verifier.examination import examine, with_state
+    from sanning_anchor.verifier.request import Request
 
-    if report is not None:
-        checked_report_path(report)
     cluster = nullcontext() if scheduler is None else dask_executor(scheduler)
     with cluster as executor, progress_bar("verifying") as progress:
-        result = api.verify(trail, executor=executor, progress=progress, **given)
-    _print(result, as_json)
-    if report is not None:
-        api.write_report(trail, result, report, given["filters"])
-    return EXIT_CODES[result.verdict]
+        request = with_state(
+            Request.to_verify(executor=executor, progress=progress, **given), state
+        )
+        if report is None:
+            result = examine(trail, request).verification
+        else:
+            from sanning_anchor.exports.report import verify_with_report
 
-
-@click.command()
-@click.argument("store")
-@options.filters
-@options.keys
-@options.jobs
-@options.as_json
-def runs(store: str, as_json: bool, **given: Any) -> int:
-    """List runs. With --key, verify them too."""
-    with progress_bar("reading") as progress:
-        result = api.runs(store, progress=progress, **given)
-    return _answer(result, as_json)
-
-
-@click.command()
-@click.argument("store")
-@click.argument("run")
-@options.keys
-@options.as_json
-def show(store: str, run: str, as_json: bool, **given: Any) -> int:
-    """Show one run as a tree. RUN is its id, or a prefix of it."""
-    result = api.show(store, run, **given)
-    return _answer(result, as_json)
-
-
-@click.command()
-@click.argument("trail", metavar="STORE|PACK")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@options.keys
-@options.filters
-@options.jobs
-@options.as_json
-def check(trail: str, as_json: bool, **given: Any) -> int:
-    """Find the verified step that produced or read each file."""
-    with progress_bar("searching") as progress:
-        result = api.check(trail, progress=progress, **given)
+            result = verify_with_report(trail, request, report)
     _print(result, as_json)
     return EXIT_CODES[result.verdict]
 
@@ -105,21 +64,22 @@ def check(trail: str, as_json: bool, **given: Any) -> int:
 @click.argument("store")
 @click.option("--out", required=True, metavar="PACK.zip", help="The pack to write.")
 @options.filters
-@options.keys
-@options.chain_store
-@options.witness_root
+@options.trust
+@click.option("--signer", metavar="URL", help="Sign which runs were selected, and how.")
 @options.jobs
 @options.as_json
 def bundle(store: str, out: str, as_json: bool, **given: Any) -> int:
     """Pack the selected runs as evidence, with a report.
 
-    No key is needed. With --key, the report says whether that key signed them.
+    No key is needed. With --key or --signer, it also checks that no matching run is missing.
     """
     with progress_bar("packing") as progress:
         result = api.bundle(store, out, progress=progress, **given)
-    if not as_json:
+    if not as_json and result.written:
         say(f"Wrote {out}: {counted(result.records, 'record')} in {counted(result.runs, 'run')}.")
-    if as_json or any(finding.kind != "no_key" for finding in result.findings):
+    elif not as_json:
+        say("No pack was made, since it would hide what is wrong with the store.", "red")
+    if as_json or [finding.kind for finding in result.findings] != ["no_key"]:
         _print(result, as_json)
     return int(result.verdict == "failed")
 
@@ -134,4 +94,34 @@ def heads(store: str, agent: str | None) -> int:
     return 0
 
 
-COMMANDS = [verify, runs, show, check, bundle, heads]
+@click.command()
+@click.argument("store")
+@click.option(
+    "--signer", required=True, metavar="URL", help="A key that auditors trust for the agent."
+)
+@click.option("--reason", required=True, metavar="TEXT", help="Why the writers never closed.")
+@click.option(
+    "--writer",
+    "writers",
+    multiple=True,
+    metavar="ID",
+    help="Default: all past their lease. Repeatable.",
+)
+@click.option("--agent", metavar="ID", help="Only this agent.")
+@options.chain_store
+@options.as_json
+def acknowledge(store: str, as_json: bool, **given: Any) -> int:
+    """Sign that writers which never closed ended where the store ends now."""
+    result = api.acknowledge(store, **given)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        say(f"Acknowledged {counted(len(result.writers), 'writer')}.")
+        for each in result.writers:
+            say(f"  writer {each.writer} of {each.agent_id}")
+        for problem in result.refused:
+            say(f"  not acknowledged: {problem}", "red")
+    return int(bool(result.refused))
+
+
+COMMANDS = [verify, bundle, heads, acknowledge]

@@ -11,8 +11,7 @@ import click
 import sanning_anchor as api
 from sanning_anchor._support.redaction import redact
 from sanning_anchor.cli import options
-from sanning_anchor.cli.auditing import EXIT_CODES
-from sanning_anchor.cli.terminal import print_json, say
+from sanning_anchor.cli.terminal import EXIT_CODES, print_json, say
 
 _FOLDER = Path("sanning-demo")
 _AGENT = "claims-demo"

@@ -8,18 +8,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import sanning_anchor
+from sanning_anchor._support.redaction import looks_like_a_key
 
 if TYPE_CHECKING:
-    from sanning_anchor.audit.trust import KeyLike
+    from sanning_anchor.checks.trust import KeyLike
 
 Command = Callable[..., int]
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 jobs = click.option("--jobs", type=click.IntRange(1), help="Processes to use. Default: all cores.")
 chain_store = click.option("--chain-store", metavar="STORE", help="A chain store kept elsewhere.")
-witness_root = click.option(
-    "--witness-root", metavar="FILE", help="The timestamp authority's root certificate."
-)
 
 _FILTERS = {
     "run": ("--run", "RUN", "A run's id, or a prefix of it."),
@@ -29,6 +27,7 @@ _FILTERS = {
     "end": ("--to", "TIME", "A date or time. A date includes that day."),
     "thread": ("--thread", "ID", "Only this LangGraph thread."),
     "model": ("--model", "NAME", "Only runs that called this model."),
+    "actor": ("--actor", "NAME", "Only what was done for this actor."),
     "tool": ("--tool", "NAME", "Only runs that called this tool."),
 }
 
@@ -50,16 +49,53 @@ def filters(command: Command) -> Command:
 def keys(command: Command) -> Command:
     """Passes `keys`."""
 
-    @click.option("--key", multiple=True, metavar="HEX", help="A public key to trust. Repeatable.")
-    @click.option("--key-file", multiple=True, metavar="FILE", help="Keys, each with its period.")
+    @click.option(
+        "--key",
+        multiple=True,
+        metavar="KEY",
+        help="A public key to trust, or its file. Repeatable.",
+    )
+    @click.option(
+        "--key-file", multiple=True, metavar="FILE", help="Keys, with their agents and periods."
+    )
     @wraps(command)
     def with_keys(key: tuple[str, ...], key_file: tuple[str, ...], **given: Any) -> int:
-        paths = [each for each in key if os.path.isfile(os.path.expanduser(each))]
-        trusted: list[KeyLike] = [
-            part for each in key if each not in paths for part in each.split(",")
-        ]
-        for path in (*paths, *key_file):
+        trusted: list[KeyLike] = []
+        for each in key:
+            trusted += sanning_anchor.read_key_file(each) if _is_path(each) else each.split(",")
+        for path in key_file:
             trusted += sanning_anchor.read_key_file(path)
         return command(keys=trusted, **given)
 
     return with_keys
+
+
+def _is_path(text: str) -> bool:
+    """Whether `--key` names a file. A key has no dot or slash, unless it is PEM or a secret."""
+    if os.path.isfile(os.path.expanduser(text)):
+        return True
+    return (
+        "-----BEGIN" not in text
+        and not looks_like_a_key(text)
+        and bool({".", "/", "\\"} & set(text))
+    )
+
+
+def trust(command: Command) -> Command:
+    """Passes `keys`, and the options that every reading function takes for its verdict."""
+    for option in (
+        click.option(
+            "--environment",
+            type=click.Choice(["dev", "production"], case_sensitive=False),
+            help="Fail any record of another environment.",
+        ),
+        click.option(
+            "--witness-root", metavar="FILE", help="The timestamp authority's root certificate."
+        ),
+        chain_store,
+        click.option(
+            "--expect", metavar="FILE", help="Heads taken earlier, which must still be there."
+        ),
+    ):
+        command = option(command)
+    return keys(command)

@@ -11,6 +11,7 @@ import click
 
 from sanning_anchor._support.redaction import printable
 
+EXIT_CODES = {"verified": 0, "failed": 1, "incomplete": 3}
 COLOURS = {"verified": "green", "incomplete": "yellow", "failed": "red"}
 
 _PROGRESS_AFTER_SECONDS = 0.5

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from functools import singledispatch
 
-from sanning_anchor.audit.queries import RunList, ShownRun
-from sanning_anchor.audit.summary import RunSummary
-from sanning_anchor.audit.tree import Step, duration, seconds_between
-from sanning_anchor.audit.verification import MEANINGS, Verification
-from sanning_anchor.audit.verifying import FileCheck
 from sanning_anchor.cli.terminal import COLOURS, counted, print_table, say, warn
+from sanning_anchor.cli.verdict_view import print_findings, print_verification
+from sanning_anchor.query.file_check import FileCheck
+from sanning_anchor.query.queries import RunList, ShownRun
+from sanning_anchor.query.summary import RunSummary
+from sanning_anchor.query.tree import Step, duration, seconds_between
+from sanning_anchor.verifier.verification import Verification
 
 _MAX_LINES = 50
 _MAX_NAMES = 40
@@ -20,32 +21,7 @@ def print_result(result: object) -> None:
     raise TypeError(type(result).__name__)
 
 
-def _print_findings(result: Verification) -> None:
-    for finding in result.findings[:_MAX_LINES]:
-        run = f" (run {finding.run_id})" if finding.run_id else ""
-        say(f"  {finding.kind}: {finding.message}{run}", COLOURS[finding.verdict])
-    if len(result.findings) > _MAX_LINES:
-        say(f"  and {len(result.findings) - _MAX_LINES:,} more, which --json lists")
-
-
-@print_result.register
-def _print_verification(result: Verification) -> None:
-    say(f"{result.verdict}: {MEANINGS[result.verdict]}", COLOURS[result.verdict], bold=True)
-    period = f", from {result.start} to {result.end}" if result.start else ""
-    say(f"  {counted(result.records, 'record')} in {counted(result.runs, 'run')}{period}")
-    say(f"  environment: {', '.join(result.environments) or 'unknown'}")
-    if result.agents:
-        say(f"  agent: {', '.join(result.agents[:_MAX_LINES])}")
-    for key in result.keys[:_MAX_LINES]:
-        say(f"  signed by: {key}")
-    _print_findings(result)
-    witnessed = list((result.witnessed or {}).items())
-    for run_id, time in witnessed[:_MAX_LINES]:
-        say(f"  run {run_id} " + (f"existed by {time}" if time else "is covered by no timestamp"))
-    if len(witnessed) > _MAX_LINES:
-        say(f"  --json lists the times of all {len(witnessed):,} runs")
-    for note in result.notes:
-        say(f"  note: {note}")
+print_result.register(Verification)(print_verification)
 
 
 def _print_standing(answer: RunList | ShownRun) -> None:
@@ -149,4 +125,4 @@ def _print_file_check(result: FileCheck) -> None:
             say(f"  {step.verdict}: {step.time} {step.event_type} {known}")
         if len(file.steps) > _MAX_LINES:
             say(f"  and {len(file.steps) - _MAX_LINES:,} more steps, which --json lists")
-    _print_findings(result.verification)
+    print_findings(result.verification)

@@ -14,6 +14,7 @@ from sanning_anchor.errors import DamagedError, UsageError
 T = TypeVar("T")
 
 MAX_DEPTH = 128
+MAX_VALUES = 4_000_000
 MAX_SAFE_INTEGER = 2**53 - 1
 
 Hash = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -78,8 +79,15 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
+def check_size(data: bytes, what: str) -> None:
+    """Refuses JSON of too many values. Parsed, tiny values take thirty times their size."""
+    if len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise DamagedError(f"{what} has more than {MAX_VALUES:,} values")
+
+
 def parse(data: bytes, what: str) -> Any:
     """Strict JSON. A repeated key is refused, since two readers could see two values."""
+    check_size(data, what)
     try:
         value = orjson.loads(data)
         if orjson.dumps(value) == data:

@@ -78,9 +78,13 @@ def may_hold(label: str, runs: Iterable[str], case: str | None) -> bool:
     )
 
 
+def is_format_2(label: str | None) -> bool:
+    return label is not None and label.count("_") == 2
+
+
 def reach_of(label: str) -> int:
     """How many earlier batches of its writer are needed to decode a batch's contents."""
-    return int(label.rpartition("_")[2]) if label.count("_") == 2 else 0
+    return int(label.rpartition("_")[2]) if is_format_2(label) else 0
 
 
 def listing_hash(before: str | None, number: int, start: str, end: str, label: str) -> str:

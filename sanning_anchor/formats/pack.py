@@ -1,10 +1,13 @@
 """`bundle.json`, the table of contents of an evidence pack."""
 
+from collections import defaultdict
 from typing import Any, Literal
 
 import msgspec
 
-from sanning_anchor.formats.canonical import Count, Hash
+from sanning_anchor.formats.canonical import Count, Hash, sha256
+from sanning_anchor.formats.merkle import leaf_hash
+from sanning_anchor.formats.times import Time
 
 BUNDLE = "bundle.json"
 LOGS = "logs/"
@@ -40,9 +43,44 @@ class PackedEvent(msgspec.Struct):
     inclusion: Inclusion
 
 
-class Body(msgspec.Struct):
+class Body(msgspec.Struct, omit_defaults=True):
     stamps: list[PackedStamp]
     events: list[PackedEvent]
+    absent: dict[str, str] = {}
+    """Why a content that the store has is not in the pack, by event id."""
+    period_start: Time | None = None
+    """The assembler's word that what lies before this time may have expired."""
+    declaration: str | None = None
+    """A signed `Declaration`, as stored."""
+
+
+class Declaration(msgspec.Struct, frozen=True):
+    """A trusted key's word on how a pack's runs were selected, and on which it holds."""
+
+    declaration_version: Literal[1]
+    public_key: Hash
+    time: Time
+    selection: dict[str, str]
+    agents: list[str]
+    runs: dict[str, Hash]
+    """`Holdings.digests()` of the pack."""
+    complete: bool
+    """Whether the store proved that no other run would match."""
+    limits: list[str]
+    """What narrowed the store's verdict."""
+
+
+class Holdings:
+    """Digests the envelopes of each run. The name "" stands for all records outside any run."""
+
+    def __init__(self) -> None:
+        self._leaves: dict[str, list[bytes]] = defaultdict(list)
+
+    def add(self, run_id: str | None, envelope: bytes) -> None:
+        self._leaves[run_id or ""].append(leaf_hash(envelope))
+
+    def digests(self) -> dict[str, str]:
+        return {name: sha256(b"".join(sorted(each))) for name, each in self._leaves.items()}
 
 
 class Bundle(msgspec.Struct):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from sanning_anchor._support.prefetch import prefetch
-from sanning_anchor.audit.trust import KeyLike
+from sanning_anchor.checks.trust import KeyLike
 from sanning_anchor.errors import StoreError, UsageError
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.keys import KeyName, keys_prefix

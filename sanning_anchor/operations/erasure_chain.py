@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor._support.retrying import Dependency, until
-from sanning_anchor.audit.trust import KeyLike, Trust
+from sanning_anchor.checks.trust import KeyLike, Trust
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.links import CLAIMS, ERASURES, Erasure, Hold, parse_link, slug
 from sanning_anchor.formats.statement import Signed
@@ -100,13 +100,13 @@ class Operator:
     def _counts(self, statement: Erasure | Hold) -> bool:
         return statement.public_key == self.public_key or (
             bool(self._trust.keys)
-            and not self._trust.objection(statement.public_key, statement.time)
+            and not self._trust.objection(statement.public_key, statement.agent_id, statement.time)
         )
 
     def require_trusted(self, agent_id: str) -> None:
         """Raises `UsageError` if keys were given, and by them the signer cannot speak for it."""
-        if objection := self._trust.objection(self.public_key, now()):
-            raise UsageError(f"for the agent {agent_id}, this would be {objection}")
+        if objection := self._trust.objection(self.public_key, agent_id, now()):
+            raise UsageError(f"this would not count: {objection}")
 
     def erasures(self) -> Iterator[Erasure]:
         for chain in self._chains.values():

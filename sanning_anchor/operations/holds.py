@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sanning_anchor.audit.trust import KeyLike
+from sanning_anchor.checks.trust import KeyLike
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.links import Hold, slug
 from sanning_anchor.formats.record import check_identifier

@@ -5,23 +5,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from sanning_anchor._support.prefetch import windowed_map
 from sanning_anchor._support.retrying import Dependency, until
-from sanning_anchor.audit.filters import EVERYTHING, Filters
-from sanning_anchor.audit.part import Parsed, read_parts
-from sanning_anchor.audit.search import search
-from sanning_anchor.audit.sources import open_trail
-from sanning_anchor.audit.spreading import Spread
-from sanning_anchor.errors import PlaneError, PlaneUnavailableError, UsageError
+from sanning_anchor.checks.records import CheckedRecord
+from sanning_anchor.errors import NoMatchError, PlaneError, PlaneUnavailableError
 from sanning_anchor.plane.client import CONNECTIONS, Plane, check_api_key, key_environment
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import Depth, Signer
 from sanning_anchor.recorder.delivery import Enrolment
 from sanning_anchor.recorder.key import Key
 from sanning_anchor.storage.opening import Progress, StoreLike
+from sanning_anchor.verifier.examination import examine
+from sanning_anchor.verifier.filters import EVERYTHING, Filters
+from sanning_anchor.verifier.request import Request
 
 
 @dataclass
@@ -44,9 +43,9 @@ class _Sender:
         )
         self._outage: str | None = None
 
-    def __call__(self, parsed: Parsed) -> str | None:
+    def __call__(self, checked: CheckedRecord) -> str | None:
         """Why the envelope was not accepted, if it was not."""
-        envelope, record = parsed.envelope, parsed.record
+        envelope, record = checked.envelope, checked.record
         if self._environment not in (None, envelope.environment):
             return f"the records are {envelope.environment}, and the API key is {self._environment}"
         if self._outage:
@@ -54,7 +53,7 @@ class _Sender:
         submit = self._plane.submit
         if self._key and self._key.public_key == envelope.public_key.lower():
             submit = self._enrolment(record.subject.agent_id, self._key).submit
-        send = partial(submit, parsed.entry.envelope, record.event_type, record.context.case_id)
+        send = partial(submit, checked.entry.envelope, record.event_type, record.context.case_id)
         plane = Dependency("control plane")
         try:
             plane.call(send, until(time.monotonic() + self._timeout))
@@ -84,25 +83,24 @@ def redeliver(
             key = Key(
                 stack.enter_context(loading.closing_if_opened(loading.open_signer(signer), signer))
             )
-        opened = stack.enter_context(open_trail(store))
-        found = search(opened.source, filters, opened.spread(Spread()))
-        total = found.records
-        if not total:
-            raise UsageError("no record matches, so there is nothing to send")
-
-        def chosen() -> Iterator[Parsed]:
-            for _, part in read_parts(opened.source, found.units(), Depth.RECORDS):
-                yield from (each for _, each in part.readable(result.problems) if found.wants(each))
-
         executor = stack.enter_context(ThreadPoolExecutor(CONNECTIONS))
         sender = _Sender(plane, api_key, key, timeout)
-        for done, failure in enumerate(
-            windowed_map(executor, sender, chosen(), 8 * CONNECTIONS), 1
-        ):
-            if failure:
-                result.failures[failure] += 1
-            else:
-                result.accepted += 1
-            if progress:
-                progress(done, total)
+
+        def send(records: Iterator[CheckedRecord]) -> None:
+            for failure in windowed_map(executor, sender, records, 8 * CONNECTIONS):
+                if failure:
+                    result.failures[failure] += 1
+                else:
+                    result.accepted += 1
+
+        request = replace(
+            Request.to_read((), filters, jobs=1, progress=progress), depth=Depth.RECORDS
+        )
+        try:
+            verification = examine(store, request, send).verification
+        except NoMatchError:
+            raise NoMatchError("no record matches, so there is nothing to send") from None
+    result.problems = [
+        each.message for each in verification.findings if each.kind in ("damaged", "archived")
+    ]
     return result

@@ -9,13 +9,15 @@ from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.canonical import Hash, canonical_struct, parse_as, sha256
 from sanning_anchor.formats.envelope import parse_envelope
 from sanning_anchor.formats.record import MAX_CONTENT_BYTES, parse_record
-from sanning_anchor.plugins.protocols import Depth, ObjectStore, StoredObject
+from sanning_anchor.plugins.protocols import Depth, Link, ObjectStore, StoredObject
 from sanning_anchor.storage.layout import PLAIN_LAYOUT
 from sanning_anchor.storage.object_names import is_litter
 
 ENVELOPES, RECORDS, CONTENT, EVENTS = "envelopes/", "records/", "content/", "events/"
-LOSSES = "checkpoints/"
-"""Our addition: the checkpoints that list losses, so that an exported hole is not read as theft."""
+CHECKPOINTS, LINKS = "checkpoints/", "links/"
+"""Our additions, so that an honest export is not read as tampering: the checkpoints that list a
+loss or hold a certificate, and the named links that have no record."""
+LOSSES = CHECKPOINTS
 
 _MAX_JSON_BYTES = 4 * 2**20
 
@@ -96,10 +98,13 @@ class PlainLayout:
     def write_entry(self, entry: Entry) -> bool:
         return [self.put(key, data) for key, data in self._files_of(entry)][-1]
 
+    def write_link(self, link: Link) -> bool:
+        return self.put(LINKS + sha256(link.data), link.data)
+
     def write(self, batch: Batch) -> bool | None:
         """False if all of it was there already, and None if it has nothing for this layout."""
         written = []
-        if batch.checkpoint.lost:
-            written.append(self.put(LOSSES + sha256(batch.signed.body), batch.signed.encode()))
+        if batch.checkpoint.lost or (batch.checkpoint.certificate and batch.entries):
+            written.append(self.put(CHECKPOINTS + sha256(batch.signed.body), batch.signed.encode()))
         written += map(self.write_entry, batch.entries)
         return any(written) if written else None

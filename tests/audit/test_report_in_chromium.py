@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from sanning_anchor import Filters, Finding, Verification, verify, write_report
-from sanning_anchor.audit.findings import KINDS
+from sanning_anchor.checks.findings import KINDS
 from sanning_anchor.testing import MemoryStore
 from tests.audit.forging import batches_of, read_zip, rewrite
 from tests.audit.scenes import VECTORS, Run, a_moment, failing, whole_run

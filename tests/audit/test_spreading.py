@@ -9,7 +9,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 from sanning_anchor import Filters, ObjectBackedStore, StoreError, copy, open_log_store, verify
-from sanning_anchor.audit import spreading
+from sanning_anchor.reading import spreading
 from sanning_anchor_backends.local.folder import Folder
 from tests.audit.forging import batches_of, rewrite, write_folder
 from tests.audit.scenes import Run, failing, whole_run
@@ -88,7 +88,7 @@ def eager(monkeypatch):
     """So small a store would not be worth a process."""
     monkeypatch.setattr(spreading, "_SAMPLE_SECONDS", 0)
     monkeypatch.setattr(spreading, "_WORTH_PROCESSES_SECONDS", 0)
-    monkeypatch.setattr(spreading, "_MAX_TASK_UNITS", 5)
+    monkeypatch.setattr(spreading, "_MAX_TASK_JOBS", 5)
 
 
 def test_on_processes(folder, expected, tmp_path, eager):

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import orjson
 
-from sanning_anchor.audit.part import Parsed
+from sanning_anchor.checks.records import CheckedRecord
 
 MAX_BYTES = 64 * 2**20
 
@@ -27,9 +27,9 @@ class Contents:
         self._shelves: dict[str | None, _Shelf] = defaultdict(_Shelf)
         self._room = MAX_BYTES
 
-    def add(self, parsed: Parsed) -> None:
+    def add(self, parsed: CheckedRecord) -> None:
         shelf = self._shelves[parsed.run_id]
-        shelf.records[parsed.envelope.event_id] = self._place(shelf, parsed.entry.content)
+        shelf.records[parsed.envelope.event_id] = self._place(shelf, parsed.content)
 
     def _place(self, shelf: _Shelf, content: bytes | None) -> list[int] | str:
         """The numbers of its pieces, or why it has none."""

@@ -5,57 +5,30 @@ import hashlib
 import os
 import shlex
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
-from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sanning_anchor._support.output_file import checked_output, writing
 from sanning_anchor._support.redaction import printable
 from sanning_anchor._version import __version__
-from sanning_anchor.audit.filters import EVERYTHING, Filters
-from sanning_anchor.audit.search import Found, search
-from sanning_anchor.audit.sources import open_trail
-from sanning_anchor.audit.spreading import Spread
-from sanning_anchor.audit.tree import (
-    RecordRef,
-    RunTree,
-    Step,
-    duration,
-    load_trees,
-    seconds_between,
-)
-from sanning_anchor.audit.verification import Verification
-from sanning_anchor.errors import DamagedError
-from sanning_anchor.exports.output_file import checked_output, writing
+from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.exports.report.contents import Contents
 from sanning_anchor.formats.times import now
+from sanning_anchor.query.tree import Gathering, RunTree, Step, duration, seconds_between
 from sanning_anchor.storage.opening import StoreLike
+from sanning_anchor.verifier.examination import examine
+from sanning_anchor.verifier.filters import EVERYTHING, Filters
+from sanning_anchor.verifier.request import Request
+from sanning_anchor.verifier.verification import Verification
 
 if TYPE_CHECKING:
     import jinja2
 
 MAX_RECORDS = 20_000
 _DOCTYPE = b"<!doctype html>"
-
-
-def _shown(found: Found, verification: Verification) -> Found:
-    """No run that began after the verification. Past the limit, suspect runs, then the newest."""
-    suspect = {finding.run_id for finding in verification.findings}
-    judged = (
-        run
-        for run in found.runs.values()
-        if run.run_id in suspect or run.start <= (verification.end or "")
-    )
-    room, kept = MAX_RECORDS, set()
-    for run in sorted(judged, key=lambda run: (run.run_id in suspect, run.start), reverse=True):
-        if room <= 0:
-            break
-        kept.add(run.run_id)
-        room -= run.records
-    runs = {run_id: run for run_id, run in found.runs.items() if run_id in kept}
-    return replace(found, runs=runs, loose=dict(islice(found.loose.items(), max(room, 100))))
 
 
 def _bar(step: Step, run: RunTree) -> tuple[float, float]:
@@ -90,21 +63,23 @@ def _template() -> "jinja2.Template":
 
 
 def render_report(
-    trail: StoreLike, verification: Verification, filters: Filters, pack_name: str | None = None
-) -> bytes:
+    trail: StoreLike, request: Request, pack_name: str | None = None
+) -> tuple[Verification, bytes]:
+    """Verifies the trail, and draws the records that were checked."""
     from markupsafe import Markup
 
-    contents = Contents()
-    found = Found()
-    trees: list[RunTree] = []
-    loose: list[RecordRef] = []
-    try:
-        with open_trail(trail) as opened:
-            found = search(opened.source, filters.cleaned(), opened.spread(Spread()))
-            trees, loose = load_trees(opened.source, _shown(found, verification), contents.add)
-    except DamagedError:
-        if verification.verdict != "failed":
-            raise
+    contents, gathering, filters = Contents(), Gathering(), request.filters
+    room = [MAX_RECORDS]
+
+    def gather(records: Iterator[CheckedRecord]) -> None:
+        for checked in records:
+            room[0] -= 1
+            if room[0] >= 0 or checked.run_id in gathering.by_run:
+                contents.add(checked)
+                gathering.add(checked)
+
+    verification = examine(trail, request, gather).verification
+    trees, loose = gathering.trees(), gathering.loose
     findings_by_run = defaultdict(list)
     for finding in verification.findings:
         findings_by_run[finding.run_id].append(finding)
@@ -115,7 +90,7 @@ def render_report(
         result=verification,
         trees=trees,
         loose=loose,
-        left_out=len(found.runs) - len(trees) + len(found.loose) - len(loose),
+        left_out=max(verification.runs - len(trees), 0),
         drawn={tree.summary.run_id: tree.summary for tree in trees},
         scope=[(name, value) for name, value in vars(filters).items() if value is not None],
         findings_by_run=findings_by_run,
@@ -133,11 +108,16 @@ def render_report(
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    return page.encode()
+    return verification, page.encode()
 
 
-def checked_report_path(path: str | os.PathLike[str]) -> Path:
-    return checked_output(path, _DOCTYPE)
+def verify_with_report(
+    trail: StoreLike, request: Request, path: str | os.PathLike[str]
+) -> Verification:
+    with writing(checked_output(path, _DOCTYPE)) as temporary:
+        verification, page = render_report(trail, request)
+        temporary.write_bytes(page)
+    return verification
 
 
 def write_report(
@@ -147,5 +127,5 @@ def write_report(
     filters: Filters = EVERYTHING,
 ) -> None:
     """Writes the report of what `verify` returned for this trail and these filters."""
-    with writing(checked_report_path(path)) as temporary:
-        temporary.write_bytes(render_report(trail, verification, filters))
+    request = verification._request or Request.to_verify((), filters)
+    verify_with_report(trail, replace(request, state=None), path)

@@ -1,0 +1,48 @@
+"""Step 5: a link of a chain store is signed by a trusted key, for the place where it is."""
+
+from sanning_anchor.checks.checkpoints import key_behind, signature_failure
+from sanning_anchor.checks.findings import Findings
+from sanning_anchor.checks.trust import Trust
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.links import (
+    Acknowledgement,
+    Statement,
+    WriterLink,
+    is_parked,
+    parse_link,
+)
+from sanning_anchor.plugins.protocols import Link
+
+
+def check_link(link: Link, trust: Trust, findings: Findings) -> Statement | None:
+    """Returns what the link says, if it is readable, soundly signed and in its place."""
+    name = f"link {link.number} of {link.chain}"
+    if link.problem:
+        findings.add("damaged", f"{name}: {link.problem}")
+    kind = "damaged"
+    try:
+        statement, signed = parse_link(link.data)
+        kind = "bad_signature"
+        if not signed.is_by(statement.public_key, "link"):
+            raise DamagedError(signature_failure(statement.public_key))
+        key = key_behind(statement) if isinstance(statement, WriterLink) else statement.public_key
+    except DamagedError as error:
+        if not link.problem:
+            findings.add(kind, f"{name}: {error}")
+        return None
+    in_place = statement.chain == link.chain and statement.number in (None, link.number)
+    if not (in_place or is_parked(link.chain)):
+        findings.add("altered", f"{name}: it was signed for another place")
+        return None
+    if objection := trust.objection(key, statement.agent_id, statement.time):
+        if isinstance(statement, Acknowledgement):
+            # An operator may hold a key that this auditor does not know. It then settles nothing.
+            return None
+        findings.add("untrusted_key", objection)
+    return statement
+
+
+def check_numbering(chain: str, count: int, length: int, findings: Findings) -> None:
+    """Reports a chain of `length` places of which only `count` hold a link."""
+    if count < length:
+        findings.add("missing_link", f"{length - count} links of {chain} are missing")

@@ -1,0 +1,58 @@
+"""What the checks are given: the parts of a trail, as they were read. Nothing here is checked."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sanning_anchor.formats.batch import Batch, Entry
+from sanning_anchor.formats.contents import Hidden
+from sanning_anchor.formats.envelope import Envelope, parse_envelope
+from sanning_anchor.formats.record import Record, parse_record
+from sanning_anchor.formats.statement import Signed
+from sanning_anchor.formats.steps import Linkage, linkage_of
+from sanning_anchor.plugins.protocols import BatchRef
+
+
+@dataclass(frozen=True)
+class Part:
+    """A batch of a store, a stamp of a pack with its records, or one record of the plain layout."""
+
+    name: str
+    entries: Sequence[Entry] = ()
+    signed: Signed | None = None
+    """Its checkpoint, if it has one."""
+    ref: BatchRef | None = None
+    """How a store listed it."""
+    batch: Batch | None = None
+    contents: Iterable[bytes | Hidden | None] | None = None
+    """A pack's contents, read one at a time."""
+    problems: Sequence[str] = ()
+    is_archived: bool = False
+
+    @property
+    def writer(self) -> str | None:
+        return (self.ref and self.ref.writer) or None
+
+    def place_of(self, position: int) -> str:
+        return f"{self.name}, record {position}" if self.signed else self.name
+
+
+class Parsed(NamedTuple):
+    """An entry's envelope and record, parsed."""
+
+    entry: Entry
+    envelope: Envelope
+    message: bytes
+    """The bytes that the envelope's signature must cover."""
+    record: Record
+    linkage: Linkage | None
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Parsed":
+        """Raises `DamagedError`."""
+        record = parse_record(entry.record)
+        return cls(entry, *parse_envelope(entry.envelope), record, linkage_of(record))
+
+    @property
+    def run_id(self) -> str | None:
+        return self.linkage.root_run_id if self.linkage else None

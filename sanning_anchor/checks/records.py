@@ -1,0 +1,175 @@
+"""Step 2: a record and its content are what a trusted key signed. Makes `CheckedRecord`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from sanning_anchor.checks.checkpoints import Author, CheckedCheckpoint, signature_failure
+from sanning_anchor.checks.findings import Finding, Findings, Verdict, worst
+from sanning_anchor.checks.part import Parsed, Part
+from sanning_anchor.checks.trust import Trust
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.batch import Entry
+from sanning_anchor.formats.canonical import sha256
+from sanning_anchor.formats.contents import Hidden
+from sanning_anchor.formats.ed25519 import is_signed
+from sanning_anchor.formats.envelope import Envelope
+from sanning_anchor.formats.record import GENESIS, Record
+from sanning_anchor.formats.steps import Linkage, event_of
+
+ContentState = Literal[
+    "matches", "altered", "missing", "not_kept", "not_read", "base_missing", "encrypted"
+]
+"""`not_kept`: a file of which only the hash was recorded. `not_read`: contents were not asked for.
+`base_missing`: it continues from an earlier batch that is gone."""
+
+
+class CheckedRecord(NamedTuple):
+    """A record with what steps 1 and 2 found in it. Queries and exports accept nothing else."""
+
+    envelope: Envelope
+    record: Record
+    linkage: Linkage | None
+    content: bytes | None
+    """The bytes that were checked. They are the signed ones if `content_state` is `matches`."""
+    content_state: ContentState
+    author: Author
+    findings: Sequence[Finding]
+    """What is wrong with this record or its batch. Whoever shows the record must show these."""
+    entry: Entry
+    """The bytes of the envelope and the record."""
+    checkpoint: CheckedCheckpoint | None
+    neighbours: Sequence[Entry]
+    """The entries under that checkpoint, among which this one is at `position`."""
+    position: int
+
+    @property
+    def run_id(self) -> str | None:
+        return self.linkage.root_run_id if self.linkage else None
+
+    @property
+    def verdict(self) -> Verdict:
+        """Of this record alone. `Verification.verdict_of` also knows whether its run is whole."""
+        return worst(finding.verdict for finding in self.findings)
+
+
+def parse_entries(part: Part, findings: Findings) -> Iterator[Parsed | None]:
+    """Parses each entry and compares its record with its envelope. None for an unreadable one."""
+    for position, entry in enumerate(part.entries):
+        try:
+            parsed = Parsed.of(entry)
+        except DamagedError as error:
+            findings.add("damaged", f"{part.place_of(position)}: {error}", writer=part.writer)
+            yield None
+            continue
+        if sha256(entry.record) != parsed.envelope.payload_hash:
+            message = f"{part.place_of(position)}: the record does not match its envelope"
+            findings.add("altered", message, parsed.run_id, parsed.envelope.event_id)
+        yield parsed
+
+
+@dataclass(frozen=True)
+class RecordRules:
+    """What a record must meet."""
+
+    trust: Trust
+    environment: str | None = None
+    checks_signatures: bool = True
+    delegations: Mapping[str, CheckedCheckpoint] = field(default_factory=dict)
+    """For the plain layout, a checkpoint with the certificate of each delegated key."""
+
+    def check(
+        self,
+        part: Part,
+        position: int,
+        parsed: Parsed,
+        content: bytes | Hidden | None,
+        checked: CheckedCheckpoint | None,
+        known: Sequence[Finding],
+    ) -> CheckedRecord:
+        """`checked` is the part's checkpoint, and `known` what was found in the part so far."""
+        entry, envelope, _, record, linkage = parsed
+        author, faults = self._check_envelope(parsed, checked)
+        state, fault = _check_content(part, position, record, content)
+        if fault:
+            faults.append(fault)
+        if not linkage and record.context.chain_key is None and record.previous_hash != GENESIS:
+            faults.append(("broken_link", "it is on no chain, yet points at an earlier record"))
+        found = [
+            Finding(kind, f"{part.place_of(position)}: {text}", parsed.run_id, envelope.event_id)
+            for kind, text in faults
+        ]
+        # These name no record, so that a wrong key or environment is one finding, not thousands.
+        if objection := self.trust.objection(author.key, author.agent_id, envelope.signed_at):
+            found.append(Finding("untrusted_key", objection))
+        if self.environment not in (None, author.environment):
+            text = (
+                f"{author.agent_id} signed records as {author.environment}, not {self.environment}"
+            )
+            found.append(Finding("wrong_environment", text))
+        if known:
+            found += (
+                each
+                for each in known
+                if each.event_id in (None, envelope.event_id) and each not in found
+            )
+        data = content if type(content) is bytes else None
+        return CheckedRecord(
+            envelope,
+            record,
+            linkage,
+            data,
+            state,
+            author,
+            found,
+            entry,
+            checked,
+            part.entries,
+            position,
+        )
+
+    def _check_envelope(
+        self, parsed: Parsed, checked: CheckedCheckpoint | None
+    ) -> tuple[Author, list[tuple[str, str]]]:
+        envelope, faults = parsed.envelope, []
+        key, time = envelope.public_key.lower(), envelope.signed_at
+        author = Author(key, parsed.record.subject.agent_id, envelope.environment)
+        if self.checks_signatures and not is_signed(
+            bytes.fromhex(key), parsed.message, bytes.fromhex(envelope.signature)
+        ):
+            faults.append(("bad_signature", signature_failure(key)))
+        over = checked or self.delegations.get(key)
+        if over is None:
+            return author, faults
+        checkpoint = over.checkpoint
+        start, end = checkpoint.interval_start, checkpoint.interval_end
+        if checked is None and checkpoint.lease:
+            start, end = checkpoint.lease.start, checkpoint.lease.end
+        signed_as = checkpoint.public_key, checkpoint.agent_id, checkpoint.environment
+        if author == signed_as and start <= time <= end:
+            return over.author, faults
+        faults.append(("altered", "its key, agent, environment or time is not its checkpoint's"))
+        return author, faults
+
+
+def _check_content(
+    part: Part, position: int, record: Record, content: bytes | Hidden | None
+) -> tuple[ContentState, tuple[str, str] | None]:
+    signed = record.event
+    if isinstance(content, bytes):
+        if len(content) == signed.content_length and sha256(content) == signed.content_hash:
+            return "matches", None
+        return "altered", ("altered", f"the content does not match {signed.content_hash}")
+    if content is None:
+        if part.batch:
+            was_kept = position not in part.batch.index.without_content
+        else:
+            was_kept = event_of(record) != "artifact" or record.member("artifact", "stored") is True
+        if was_kept:
+            return "missing", ("missing_content", f"its content {signed.content_hash} is missing")
+        return "not_kept", None
+    if content.reason == "damaged":
+        return "altered", ("altered", f"its content cannot be read: {content.detail}")
+    if content.reason in ("base_missing", "encrypted"):
+        return content.reason, None
+    return "not_read", None

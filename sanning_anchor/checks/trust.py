@@ -1,0 +1,92 @@
+"""The keys that the auditor trusts: for which agents, and when."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import NamedTuple
+
+from sanning_anchor._support.user_input import moment, public_key_hex
+from sanning_anchor.errors import UsageError
+from sanning_anchor.formats.record import check_identifier
+
+NEVER = "~"
+"""Sorts after every time."""
+
+
+@dataclass(frozen=True)
+class TrustedKey:
+    """A public key, in hex or PEM, and the bounds within which its signatures count."""
+
+    key: str
+    start: str | date | None = None
+    until: str | date | None = None
+    agents: Sequence[str] = ()
+    """The agents that it may sign for. Empty means all."""
+    name: str | None = None
+    """What output calls it."""
+
+
+KeyLike = str | bytes | TrustedKey
+
+
+class _Bounds(NamedTuple):
+    start: str = ""
+    until: str = NEVER
+    agents: tuple[str, ...] = ()
+
+    def cover(self, agent_id: str) -> bool:
+        return not self.agents or agent_id in self.agents
+
+
+def _bounds_of(given: TrustedKey) -> _Bounds:
+    start = moment(given.start) if given.start is not None else ""
+    until = moment(given.until, end_of_day=True) if given.until is not None else NEVER
+    if until < start:
+        raise UsageError("a key's 'until' is before its 'from'")
+    agents = [given.agents] if isinstance(given.agents, str) else given.agents
+    return _Bounds(start, until, tuple(check_identifier(each, "an agent's id") for each in agents))
+
+
+class Trust:
+    """With no keys it objects to nothing, and the verdict can be `incomplete` at best.
+
+    Raises `UsageError` for a key or bound that cannot be read.
+    """
+
+    def __init__(self, keys: KeyLike | Iterable[KeyLike] = ()) -> None:
+        self._bounds: dict[str, list[_Bounds]] = {}
+        self.names: dict[str, str] = {}
+        for given in [keys] if isinstance(keys, KeyLike) else keys:
+            if not isinstance(given, TrustedKey):
+                given = TrustedKey(given.hex() if isinstance(given, bytes) else given)
+            key = public_key_hex(given.key)
+            both = [*self._bounds.get(key, ()), _bounds_of(given)]
+            # Naming a key once more without bounds must not lift those that it has.
+            self._bounds[key] = [each for each in both if each != _Bounds()] or [_Bounds()]
+            if given.name:
+                self.names[key] = given.name
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._bounds)
+
+    def retired_at(self, key: str, agent_id: str) -> str | None:
+        """The last moment at which `key` may sign for the agent, if there is one."""
+        ends = (each.until for each in self._bounds.get(key, ()) if each.cover(agent_id))
+        until = max(ends, default=NEVER)
+        return None if until == NEVER else until
+
+    def objection(self, key: str, agent_id: str, time: str) -> str | None:
+        """Why a signature by `key` for that agent at `time` does not count, if it does not."""
+        bounds = self._bounds.get(key, ())
+        for start, until, agents in bounds:
+            if start <= time <= until and (not agents or agent_id in agents):
+                return None
+        if not self._bounds:
+            return None
+        signed = f"{self.names.get(key, 'the key')} {key} signed for {agent_id}"
+        if not bounds:
+            return f"{signed}, and is not a key that was given"
+        if any(each.cover(agent_id) for each in bounds):
+            return f"{signed} outside the period in which that key counts"
+        return f"{signed}, and counts only for other agents"

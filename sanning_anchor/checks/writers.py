@@ -1,0 +1,286 @@
+"""Step 4: follows each writer's checkpoints, compares them with its heads, and judges its end."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from sanning_anchor.checks.checkpoints import Author, CheckedCheckpoint
+from sanning_anchor.checks.findings import IF_EXPIRED, Findings
+from sanning_anchor.checks.part import Part
+from sanning_anchor.checks.trust import NEVER
+from sanning_anchor.formats.checkpoint import Mark
+from sanning_anchor.formats.lease import Lease
+from sanning_anchor.formats.links import Acknowledgement, Claim, Head, WriterLink
+from sanning_anchor.formats.times import shifted
+from sanning_anchor.plugins.protocols import BatchRef, Selection
+
+_UNLEASED_WORK_SECONDS = 3600
+
+
+class SeenBatch(NamedTuple):
+    """What step 4 needs to know of a batch."""
+
+    ref: BatchRef
+    checked: CheckedCheckpoint | None
+    """None if the batch is listed but cannot be read."""
+    listing_hash: str | None = None
+    unread_runs: tuple[str, ...] = ()
+    """The runs in it, if only its checkpoint was read."""
+
+    @classmethod
+    def of(cls, part: Part, checked: CheckedCheckpoint | None, has_records: bool) -> "SeenBatch":
+        assert part.ref is not None
+        if not (checked and part.batch):
+            return cls(part.ref, None)
+        index = part.batch.index
+        return cls(part.ref, checked, index.listing, () if has_records else tuple(index.runs))
+
+
+class Writer(msgspec.Struct, omit_defaults=True):
+    """What is known of one writer."""
+
+    id: str
+    agent_id: str = ""
+    lease: Lease | None = None
+    author: Author | None = None
+    chain_store: str = ""
+    has_claim: bool = False
+    has_closing_head: bool = False
+    acknowledgement: Acknowledgement | None = None
+    began: str = NEVER
+    newest: str = ""
+    """The time of its newest batch or link."""
+    last: int = -1
+    """The number of the last batch that was followed."""
+    tip: Mark | None = None
+    """The last checkpoint that was followed."""
+    recent: dict[int, str | None] = {}
+    """The hashes that a later checkpoint may still point at; None for an unreadable batch."""
+    promised: dict[int, tuple[Mark, str]] = {}
+    """Batches that a head names and that were not met yet, each with where that head is."""
+    closed: bool = False
+    """Whether its final checkpoint was read."""
+    successor: str | None = None
+    unread_runs: set[str] = set()
+
+    @property
+    def name(self) -> str:
+        return f"writer {self.id} of {self.agent_id}"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.closed or self.acknowledgement is not None
+
+    @property
+    def works_until(self) -> str:
+        """The end of its lease. Format 1 has none, and gets an hour from its newest act."""
+        if self.lease:
+            return self.lease.end
+        return shifted(self.newest, _UNLEASED_WORK_SECONDS) if self.newest else ""
+
+
+class Writers:
+    """Takes links first, then each writer's batches in order."""
+
+    def __init__(self, period: Selection, now: str, findings: Findings) -> None:
+        self._period = period
+        self._now = now
+        self._findings = findings
+        self.by_id: dict[str, Writer] = {}
+
+    def __iter__(self) -> Iterator[Writer]:
+        return iter(self.by_id.values())
+
+    def writer(self, writer_id: str, agent_id: str = "") -> Writer:
+        writer = self.by_id.get(writer_id) or self.by_id.setdefault(writer_id, Writer(writer_id))
+        if agent_id and writer.agent_id not in ("", agent_id):
+            message = f"{writer.name} is also named as a writer of {agent_id}"
+            self._findings.add("broken_link", message, writer=writer_id)
+        writer.agent_id = writer.agent_id or agent_id
+        return writer
+
+    def add_link(self, link: WriterLink) -> None:
+        writer = self.writer(link.writer, link.agent_id)
+        if isinstance(link, Acknowledgement):
+            writer.acknowledgement = writer.acknowledgement or link
+            if link.checkpoint:
+                self.promise(writer, link.checkpoint, "its acknowledgement")
+            return
+        writer.began, writer.newest = min(writer.began, link.time), max(writer.newest, link.time)
+        if isinstance(link, Claim):
+            writer.has_claim, writer.lease = True, writer.lease or link.lease
+        elif isinstance(link, Head):
+            self.promise(writer, link.checkpoint, "the chain store")
+            writer.has_closing_head |= link.final
+
+    def promise(self, writer: Writer, mark: Mark, origin: str) -> None:
+        """Notes that the store must hold this batch. `origin` says who names it."""
+        if mark.batch <= writer.last:
+            if writer.recent.get(mark.batch) not in (None, mark.hash):
+                self._differs(writer, mark, origin)
+        elif writer.promised.setdefault(mark.batch, (mark, origin))[0].hash != mark.hash:
+            self._differs(writer, mark, origin)
+
+    def _differs(self, writer: Writer, mark: Mark, origin: str) -> None:
+        message = f"batch {mark.batch} of {writer.name} is not the one in {origin}"
+        self._findings.add_span(
+            "rolled_back", message, writer.id, self._start_of(writer), mark.time
+        )
+
+    @staticmethod
+    def _start_of(writer: Writer) -> str | None:
+        return writer.lease.start if writer.lease else None
+
+    def _doubt_starts(self, writer: Writer) -> str | None:
+        return writer.tip.time if writer.tip else self._start_of(writer)
+
+    def _has_expired(self, mark: Mark) -> bool:
+        return self._period.start is not None and mark.time < self._period.start
+
+    def add(self, batch: SeenBatch, gap_is_proven: bool = False) -> None:
+        """`gap_is_proven`: step 7 has shown that the batches skipped before this one are listed."""
+        ref, checked = batch.ref, batch.checked
+        writer = self.writer(ref.writer, checked.author.agent_id if checked else "")
+        if ref.number in writer.recent:
+            message = f"batch {ref.number} of {writer.name} is stored twice"
+            self._findings.add_span("duplicate", message, writer.id, ref.start, ref.end)
+        mark, origin = writer.promised.pop(ref.number, (None, ""))
+        if checked:
+            if mark and mark.hash != checked.mark.hash:
+                self._differs(writer, mark, origin)
+            self._follow(writer, checked, gap_is_proven)
+        writer.recent[ref.number] = checked.mark.hash if checked else None
+        writer.last = ref.number
+        writer.unread_runs.update(batch.unread_runs)
+
+    def _follow(self, writer: Writer, checked: CheckedCheckpoint, gap_is_proven: bool) -> None:
+        checkpoint, previous = checked.checkpoint, checked.checkpoint.previous
+        broken = None
+        if writer.author not in (None, checked.author) or writer.lease not in (
+            None,
+            checkpoint.lease,
+        ):
+            broken = "has another key, agent, environment or lease than its writer"
+        elif previous and writer.closed and previous == writer.tip:
+            broken = "comes after that writer's final checkpoint"
+        elif previous and writer.recent.get(previous.batch) not in (None, previous.hash):
+            broken = "does not follow the batch before it"
+        writer.lease = writer.lease or checkpoint.lease
+        if broken:
+            message = f"batch {checkpoint.batch} of {writer.name} {broken}"
+            span = checkpoint.interval_start, checkpoint.interval_end
+            self._findings.add_span("broken_link", message, writer.id, *span)
+        if previous:
+            if not (
+                previous.batch in writer.recent or gap_is_proven or self._has_expired(previous)
+            ):
+                self._missing(writer, min(writer.last + 1, previous.batch), previous)
+            writer.recent = {n: each for n, each in writer.recent.items() if n >= previous.batch}
+        writer.author, writer.chain_store = checked.author, checkpoint.chain_store
+        writer.tip, writer.closed, writer.successor = (
+            checked.mark,
+            checkpoint.final,
+            checkpoint.successor,
+        )
+        writer.began = min(writer.began, checkpoint.interval_start)
+        writer.newest = max(writer.newest, checkpoint.interval_end)
+
+    def _missing(self, writer: Writer, first: int, last: Mark) -> None:
+        batches = f"batch {first}" if first == last.batch else f"batches {first} to {last.batch}"
+        hint = f". {IF_EXPIRED}" if writer.last < 0 else ""
+        message = f"{batches} of {writer.name} cannot be found{hint}"
+        self._findings.add_span(
+            "missing_batch", message, writer.id, self._doubt_starts(writer), last.time
+        )
+
+    def is_at_work(self, writer: Writer) -> bool:
+        """Whether it may still add batches or links."""
+        if writer.closed:
+            # It closed while this verification ran, so its closing head may not have been seen.
+            return writer.newest >= self._now and not (writer.has_claim and writer.has_closing_head)
+        return not writer.has_ended and self._now <= writer.works_until
+
+    def has_crashed(self, writer_id: str | None) -> bool:
+        writer = self.by_id.get(writer_id or "")
+        return writer is not None and not writer.closed
+
+    def run_may_go_on(self, writer_id: str | None, run_id: str, allows_work: bool) -> bool:
+        """Whether a run that is open in this writer may have records that were not read."""
+        followed: dict[str, Writer] = {}
+        while (writer := self.by_id.get(writer_id or "")) and writer.id not in followed:
+            if run_id in writer.unread_runs or (allows_work and self.is_at_work(writer)):
+                return True
+            if writer.successor is None:
+                return False
+            followed[writer.id], writer_id = writer, writer.successor
+        # The next writer lies after the period, or is so new that it has left nothing yet.
+        newest = max((each.newest for each in followed.values()), default=None)
+        is_new = newest is not None and self._now <= shifted(newest, _UNLEASED_WORK_SECONDS)
+        return self._period.end is not None or (allows_work and is_new)
+
+    def unmet_heads(self, writer: Writer) -> list[tuple[Mark, str]]:
+        """The promised batches that were not met so far, except those from before the period."""
+        return [each for each in writer.promised.values() if not self._has_expired(each[0])]
+
+    def restart(self, writer: Writer, origin: str) -> None:
+        """Forgets how far a writer was followed, and requires that it reaches as far again."""
+        tip, writer.tip, writer.last, writer.recent, writer.closed = writer.tip, None, -1, {}, False
+        if tip:
+            self.promise(writer, tip, origin)
+
+    def check_heads(self, writer: Writer) -> bool:
+        """Whether the store holds every batch that a head of this writer names."""
+        absent = self.unmet_heads(writer)
+        if not absent:
+            return True
+        mark, origin = max(absent, key=lambda each: each[0].batch)
+        start = self._doubt_starts(writer)
+        if mark.batch < writer.last:
+            kind, start = "missing_batch", self._start_of(writer)
+            message = f"batch {mark.batch} of {writer.name}, in {origin}, cannot be found"
+        else:
+            held = f"stops at batch {writer.last}"
+            if writer.last < 0:
+                held = f"has none of its batches. {IF_EXPIRED}"
+            kind = "rolled_back"
+            message = f"{writer.name} reached batch {mark.batch} by {origin}, but the store {held}"
+        self._findings.add_span(kind, message, writer.id, start, mark.time)
+        return False
+
+    def is_in_period(self, writer: Writer) -> bool:
+        """Whether it could hold a record of the period."""
+        if writer.closed and writer.tip and self._has_expired(writer.tip):
+            return False
+        if writer.has_closing_head and writer.last < 0:
+            return False
+        if writer.lease:
+            return self._period.overlaps(writer.lease.start, writer.lease.end)
+        return self._period.overlaps(writer.began, NEVER)
+
+    def check_end(self, writer: Writer) -> None:
+        """Reports a writer whose end is not proven."""
+        if writer.has_ended or (writer.last >= 0 and writer.recent[writer.last] is None):
+            return
+        if self.is_at_work(writer):
+            state = "may still be at work. Verify it later, or as of heads with --expect"
+        else:
+            state = "never closed. If it crashed, sign that with the command acknowledge"
+        end = writer.lease.end if writer.lease else None
+        self._findings.add_span(
+            "writer_not_closed",
+            f"{writer.name} {state}",
+            writer.id,
+            self._doubt_starts(writer),
+            end,
+        )
+
+    def check_own_links(self, writer: Writer, needs_closing_head: bool) -> None:
+        """Reports a writer whose claim or closing head is not in its chain store."""
+        lacks = {
+            "claim": not writer.has_claim,
+            "closing head": needs_closing_head and writer.closed and not writer.has_closing_head,
+        }
+        for link in (name for name in lacks if lacks[name] and not writer.acknowledgement):
+            message = f"{writer.name} has no {link} in the chain store"
+            self._findings.add_span("missing_link", message, writer.id, writer.began, writer.newest)

@@ -1,0 +1,148 @@
+"""Writes checked records into a pack's zip."""
+
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import orjson
+from nacl.signing import SigningKey
+
+from sanning_anchor.checks.records import CheckedRecord
+from sanning_anchor.checks.timestamps import Timestamps
+from sanning_anchor.errors import UsageError
+from sanning_anchor.formats import pack
+from sanning_anchor.formats.batch import Entry
+from sanning_anchor.formats.canonical import (
+    canonical,
+    canonical_plain,
+    canonical_struct,
+    parse,
+    sha256,
+)
+from sanning_anchor.formats.checkpoint import STAMP_VERSION, Stamp, Subtree
+from sanning_anchor.formats.merkle import Tree, leaf_hash
+from sanning_anchor.formats.record import GENESIS
+from sanning_anchor.formats.statement import Signed
+from sanning_anchor.formats.times import now
+
+MAX_RECORDS = 50_000
+_REPORT_ALLOWANCE_BYTES = 96 * 2**20
+
+
+def _too_large(limit: str) -> UsageError:
+    return UsageError(f"a pack holds {limit} at most; select fewer runs, or hand over a copy")
+
+
+class PackWriter:
+    """Raises `UsageError` as soon as the pack passes a limit."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self._room = pack.MAX_PACK_BYTES - _REPORT_ALLOWANCE_BYTES
+        self._without_checkpoint: list[CheckedRecord] = []
+        self._tree: tuple[Sequence[Entry], Tree] | None = None
+        self.body = pack.Body([], [], {})
+        self.holdings = pack.Holdings()
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._room -= len(data)
+        if self._room < 0:
+            raise _too_large(f"{pack.MAX_PACK_BYTES >> 30} GiB, unpacked,")
+        self._archive.writestr(name, data)
+
+    def add_records(self, records: Iterator[CheckedRecord]) -> None:
+        for checked in records:
+            if len(self.body.events) + len(self._without_checkpoint) >= MAX_RECORDS:
+                raise _too_large(f"{MAX_RECORDS:,} records")
+            event_id = checked.envelope.event_id
+            if checked.content is not None:
+                self._write(pack.log_name(event_id), checked.content)
+            elif checked.content_state not in ("not_kept", "missing", "altered"):
+                self.body.absent[event_id] = checked.content_state
+            if checked.checkpoint is None:
+                entry = checked.entry._replace(content=None)
+                self._without_checkpoint.append(
+                    checked._replace(content=None, entry=entry, neighbours=())
+                )
+                continue
+            if self._tree is None or self._tree[0] is not checked.neighbours:
+                self._tree = (
+                    checked.neighbours,
+                    Tree([each.envelope for each in checked.neighbours]),
+                )
+            leaf = checked.entry.envelope, checked.position, len(checked.neighbours)
+            self._add_event(checked, self._tree[1], *leaf, checked.checkpoint.mark.hash)
+
+    def _add_event(
+        self,
+        checked: CheckedRecord,
+        tree: Tree,
+        leaf: bytes,
+        position: int,
+        count: int,
+        stamp_ref: str,
+    ) -> None:
+        path = [node.hex() for node in tree.audit_path(position)]
+        proof = pack.Inclusion(leaf_hash(leaf).hex(), position, count, path, stamp_ref)
+        self.body.events.append(
+            pack.PackedEvent(parse(leaf, "an envelope"), checked.entry.record.hex(), proof)
+        )
+        self.holdings.add(checked.run_id, leaf)
+
+    def add_stamps(self, checkpoints: Iterable[Signed], timestamps: Timestamps) -> None:
+        for signed in checkpoints:
+            stamp = pack.PackedStamp(
+                sha256(signed.body), signed.body.hex(), None, signed.signature.hex()
+            )
+            if timestamp := timestamps.get(stamp.stamp_ref):
+                stamp.anchor_ref = pack.AnchorRef(timestamp.kind, sha256(timestamp.token))
+                stamp.timestamp_token = timestamp.token
+            self.body.stamps.append(stamp)
+        if self._without_checkpoint:
+            self._stamp_the_rest()
+
+    def _stamp_the_rest(self) -> None:
+        """Every record of a pack needs a stamp, so those with no checkpoint get an unsigned one."""
+        records = sorted(
+            self._without_checkpoint,
+            key=lambda each: (each.envelope.signed_at, each.linkage.seq if each.linkage else 0),
+        )
+        leaves = [canonical(parse(each.entry.envelope, "an envelope")) for each in records]
+        tree, reference = Tree(leaves), sha256(b"unsealed")
+        period = records[0].envelope.signed_at, records[-1].envelope.signed_at
+        subtrees = {reference: Subtree(0, len(leaves), tree.root)}
+        body = canonical_struct(
+            Stamp(STAMP_VERSION, reference, *period, tree.root, len(leaves), subtrees)
+        )
+        self.body.stamps.append(pack.PackedStamp(sha256(body), body.hex()))
+        for position, (checked, leaf) in enumerate(zip(records, leaves, strict=True)):
+            self._add_event(checked, tree, leaf, position, len(leaves), sha256(body))
+
+    def finish(self) -> None:
+        body = canonical(msgspec.to_builtins(self.body))
+        # Trust rests on the records' and checkpoints' keys, so the assembler's is thrown away.
+        key, time = SigningKey.generate(), now()
+        members: dict[str, Any] = {
+            "spec_version": "sanning.evidence/v1",
+            "body_type": "sanning.stamp.evidence/v2",
+            "issuer": {"kind": "assembler"},
+            "gateway": None,
+            "previous_hash": GENESIS,
+            "signature_alg": "ed25519",
+            "generated_at": time,
+            "verdict": {
+                "status": "partial",
+                "summary": "Stamps are sealed by the agent's own key. Verify this yourself.",
+                "counts": {"events": len(self.body.events), "stamps": len(self.body.stamps)},
+                "as_of": time,
+            },
+            "body": orjson.Fragment(body),
+            "body_hash": sha256(body),
+            "public_key": bytes(key.verify_key).hex(),
+        }
+        members["signature"] = key.sign(canonical_plain(members)).signature.hex()
+        encoded = canonical_plain(members)
+        if len(encoded) > pack.MAX_BUNDLE_BYTES:
+            raise _too_large(f"{pack.MAX_BUNDLE_BYTES >> 20} MiB of records and proofs")
+        self._write(pack.BUNDLE, encoded)

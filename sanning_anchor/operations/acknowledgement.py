@@ -1,0 +1,147 @@
+"""`acknowledge`: an operator signs that writers which never closed have ended."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from sqlite3 import connect
+
+from sanning_anchor.checks.findings import Findings
+from sanning_anchor.checks.links import check_link
+from sanning_anchor.checks.trust import Trust
+from sanning_anchor.checks.writers import Writer
+from sanning_anchor.errors import UsageError
+from sanning_anchor.formats.links import Acknowledgement, acknowledgements_chain
+from sanning_anchor.formats.statement import Signed
+from sanning_anchor.formats.times import now
+from sanning_anchor.plugins import loading
+from sanning_anchor.plugins.protocols import ChainStore, Link, Signer
+from sanning_anchor.reading.sources import StoreSource
+from sanning_anchor.recorder.key import Key
+from sanning_anchor.storage.chains import links_of
+from sanning_anchor.storage.listing import Listing
+from sanning_anchor.storage.opening import StoreLike, open_existing
+from sanning_anchor.verifier.evidence import Evidence
+from sanning_anchor.verifier.filters import Filters
+from sanning_anchor.verifier.request import Request
+from sanning_anchor.verifier.selection import follow_writers
+from sanning_anchor.verifier.survey import Survey
+from sanning_anchor.verifier.verification import AcknowledgedWriter
+
+_MAX_REASON = 2000
+
+
+@dataclass
+class Acknowledged:
+    """What `acknowledge` signed, and what it would not."""
+
+    writers: list[AcknowledgedWriter] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
+    """Why a writer was not acknowledged: its batches show tampering, which a crash does not."""
+
+
+def acknowledge(
+    store: StoreLike,
+    *,
+    signer: Signer | loading.Location,
+    reason: str,
+    writers: str | Iterable[str] = (),
+    agent: str | None = None,
+    chain_store: loading.Location | ChainStore | None = None,
+) -> Acknowledged:
+    """Signs that writers ended where the store ends now. Running it again signs nothing twice.
+
+    Args:
+        signer: It counts only for auditors who trust its key for the writer's agent.
+        writers: Their ids. By default all that are past their lease and not closed.
+        chain_store: Where the writers' links are, if not beside the batches.
+
+    Raises:
+        UsageError: There is no reason or chain store, or a named writer is unknown or has closed.
+    """
+    if not (isinstance(reason, str) and 0 < len(reason.strip()) <= _MAX_REASON):
+        raise UsageError(f"the reason must be 1 to {_MAX_REASON:,} characters of text")
+    named = {each.strip().lower() for each in ([writers] if isinstance(writers, str) else writers)}
+    with ExitStack() as stack:
+        key = Key(
+            stack.enter_context(loading.closing_if_opened(loading.open_signer(signer), signer))
+        )
+        opened = stack.enter_context(open_existing(store))
+        places = {
+            "own": opened.chains,
+            "separate": stack.enter_context(loading.chain_store_at(chain_store)),
+        }
+        stores = {place: each for place, each in places.items() if each is not None}
+        if not stores:
+            raise UsageError("an acknowledgement is a link, and this store has no chain store")
+        request = Request.to_verify((), Filters(agent=agent))
+        evidence = Evidence(stack.enter_context(closing(connect(""))))
+        listing = stack.enter_context(Listing(opened.logs, request.filters.agent))
+        survey = Survey(request, stores, listing, evidence)
+        evidence.findings.merge(follow_writers(StoreSource(opened.logs, None), request, survey))
+        # A writer that closed before the store's oldest batch has expired, and was not removed.
+        chosen = [
+            each
+            for each in _choose(survey, named)
+            if named or each.last >= 0 or not each.has_closing_head
+        ]
+        for writer in chosen:
+            survey.writers.check_heads(writer)
+        tampered = {
+            each.writer: each.message for each in evidence.findings if each.verdict == "failed"
+        }
+        result = Acknowledged()
+        for writer in chosen:
+            if writer.id in tampered:
+                result.refused.append(tampered[writer.id])
+            elif writer.chain_store == "separate" and "separate" not in stores:
+                raise UsageError(
+                    f"the links of {writer.name} are in a separate chain store: give it"
+                )
+            elif signed := _sign(
+                stores.get("separate") or stores["own"], writer, key, reason.strip()
+            ):
+                result.writers.append(signed)
+        return result
+
+
+def _choose(survey: Survey, named: set[str]) -> list[Writer]:
+    def is_unproven(writer: Writer) -> bool:
+        lacks_links = survey.has_chain_store(writer) and not (
+            writer.has_claim and writer.has_closing_head
+        )
+        return bool(writer.agent_id) and (not writer.closed or lacks_links)
+
+    unproven = {writer.id: writer for writer in survey.followed if is_unproven(writer)}
+    for writer_id in sorted(named - unproven.keys()):
+        known = writer_id in survey.writers.by_id
+        raise UsageError(
+            f"writer {writer_id} " + ("has closed" if known else "is not in the store")
+        )
+    if named:
+        return [unproven[writer_id] for writer_id in sorted(named)]
+    return [each for each in unproven.values() if each.lease and each.lease.end < survey.now]
+
+
+def _sign(store: ChainStore, writer: Writer, key: Key, reason: str) -> AcknowledgedWriter | None:
+    """Returns None if this key has acknowledged the writer already."""
+    chain = acknowledgements_chain(writer.agent_id, writer.id)
+    while True:
+        held = links_of(store, chain)
+        if any(check_link(link, Trust(key.public_key), Findings()) for link in held):
+            return None
+        number = held[-1].number + 1 if held else 0
+        statement = Acknowledgement(
+            agent_id=writer.agent_id,
+            public_key=key.public_key,
+            time=now(),
+            number=number,
+            writer=writer.id,
+            checkpoint=writer.tip,
+            reason=reason,
+        )
+        if loading.try_create_link(
+            store, Link(chain, number, Signed.of("link", statement, key.sign).encode())
+        ):
+            return AcknowledgedWriter(
+                writer.id, writer.agent_id, key.public_key, statement.time, reason
+            )

@@ -1,0 +1,1 @@
+"""Reads a store, the plain layout or a pack as one kind of source, and shares that work out."""

@@ -1,0 +1,120 @@
+"""Gathers what the tasks of one verification found, and runs the steps that need all of it."""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+from sanning_anchor.checks.absences import AllowedAbsences, Loss, judge_losses
+from sanning_anchor.checks.event_ids import EventIds
+from sanning_anchor.checks.findings import Findings
+from sanning_anchor.checks.named_chains import NamedChains
+from sanning_anchor.checks.references import Follower, Resume, check_references
+from sanning_anchor.checks.runs import Runs
+from sanning_anchor.checks.timestamps import Coverage, Timestamps
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.canonical import sha256
+from sanning_anchor.formats.envelope import parse_envelope
+from sanning_anchor.formats.reference import Reference
+from sanning_anchor.plugins.protocols import Depth, Selection
+from sanning_anchor.reading.jobs import Job, read_parts
+from sanning_anchor.reading.sources import Address, Source
+from sanning_anchor.verifier.inspection import Inspection, Tally
+
+_MAX_RUNS_IN_A_LOOKUP = 64
+
+
+class Evidence:
+    def __init__(self, scratch: sqlite3.Connection) -> None:
+        self.findings = Findings()
+        self.tally = Tally()
+        self.runs = Runs(self.findings)
+        self.named = NamedChains(scratch, self.findings)
+        self.coverage = Coverage()
+        self.timestamps: Timestamps = {}
+        self.lost_ids: set[str] = set()
+        self.losses: dict[str, Loss] = {}
+        """By event id. After `judge_runs`, only those whose record is indeed absent."""
+        self.followers: list[Follower] = []
+        self.outside: list[Follower] = []
+        self.resumes: list[Resume] = []
+        self.pauses: dict[str, set[str]] = defaultdict(set)
+        self._event_ids = EventIds()
+        self._hashes: dict[str, str] = {}
+
+    def add(self, inspection: Inspection) -> None:
+        self.add_to_runs(inspection)
+        self.tally.merge(inspection.tally)
+        self._event_ids.extend(inspection.event_ids)
+        self.named.add_records(inspection.named)
+        self.losses.update((loss.event_id, loss) for loss in inspection.losses)
+        self.followers += inspection.followers
+        self.resumes += inspection.resumes
+        for pause_id, run_id in inspection.pauses:
+            self.pauses[pause_id].add(run_id)
+        self.coverage.merge(inspection.coverage)
+
+    def add_to_runs(self, inspection: Inspection) -> None:
+        """Takes only what joins runs, from records that were read a second time."""
+        self.findings.merge(inspection.findings)
+        self.runs.merge(inspection.runs)
+        self.lost_ids |= inspection.lost_ids
+
+    @property
+    def some_are_archived(self) -> bool:
+        return any(finding.kind == "archived" for finding in self.findings)
+
+    def judge_runs(self, allowed: AllowedAbsences, open_runs_wait: bool = False) -> None:
+        """Steps 2 and 3 across the trail, and the forks of step 6."""
+        targets = {follower.follows.event_id for follower in self.followers}
+        repeated, self._hashes = self._event_ids.review(targets | self.losses.keys())
+        for event_id in repeated:
+            self.findings.add(
+                "duplicate", f"event {event_id} occurs more than once", None, event_id
+            )
+        self.runs.finish(allowed, set(repeated), open_runs_wait)
+        self.named.check_forks()
+        self.losses = {key: loss for key, loss in self.losses.items() if key not in self._hashes}
+        reported = set(self.runs.with_absences)
+        if open_runs_wait:
+            reported.update(fragment.run_id for fragment in self.runs.going_on)
+        for finding in judge_losses(
+            loss for loss in self.losses.values() if loss.run_id not in reported
+        ):
+            self.findings.keep(finding)
+
+    def check_missing_bases(self, may_have_expired: Iterable[str]) -> None:
+        """A content that continues from a batch which is gone needs a reason."""
+        explained = {*may_have_expired, *self.findings.run_verdicts}
+        for run_id in sorted(self.tally.runs_missing_a_base - explained):
+            message = "contents continue from an earlier batch that cannot be found"
+            kind = "archived" if self.some_are_archived else "missing_content"
+            self.findings.add(kind, message, run_id or None)
+
+    def check_references(self, source: Source, all_was_read: bool) -> None:
+        """Step 8. Looks in `source` for the records that were not among those read."""
+        unmet = [
+            each.follows for each in self.followers if each.follows.event_id not in self._hashes
+        ]
+        if not all_was_read:
+            self._hashes |= _look_up(source, unmet)
+        self.outside = check_references(self.followers, self._hashes, self.findings)
+
+
+def _look_up(source: Source, references: list[Reference]) -> dict[str, str]:
+    """The hashes of the referenced records that the source holds, by event id."""
+    by_day = defaultdict(set)
+    for reference in references:
+        by_day[reference.agent_id, reference.day].add(reference.run_id)
+    addresses: set[Address] = set()
+    for (agent_id, day), run_ids in by_day.items():
+        runs = tuple(run_ids) if len(run_ids) <= _MAX_RUNS_IN_A_LOOKUP else ()
+        selection = Selection(agent_id, runs, None, f"{day}T00:00:00.000Z", f"{day}T23:59:59.999Z")
+        addresses.update(source.find(selection))
+    wanted, hashes = {reference.event_id for reference in references}, {}
+    for _, part in read_parts(source, map(Job, addresses), Depth.RECORDS, Selection()):
+        for entry in part.entries:
+            with suppress(DamagedError):
+                if (event_id := parse_envelope(entry.envelope)[0].event_id) in wanted:
+                    hashes[event_id] = sha256(entry.record)
+    return hashes

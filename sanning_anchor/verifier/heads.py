@@ -1,0 +1,90 @@
+"""Heads files: each writer's newest signed checkpoint, to keep elsewhere and expect later."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from sanning_anchor._support.prefetch import prefetch
+from sanning_anchor._support.user_input import read_bytes
+from sanning_anchor.checks.checkpoints import CheckedCheckpoint, check_checkpoint
+from sanning_anchor.checks.findings import Findings
+from sanning_anchor.checks.part import Part
+from sanning_anchor.checks.trust import Trust
+from sanning_anchor.errors import DamagedError, UsageError
+from sanning_anchor.formats.canonical import canonical, check_size, parse, shaped
+from sanning_anchor.formats.statement import Signed
+from sanning_anchor.formats.times import now
+from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
+from sanning_anchor.storage.opening import StoreLike, open_existing
+
+FORMAT = "sanning-anchor.heads/v1"
+MAX_BYTES = 128 * 2**20
+
+HeadsLike = Mapping[str, Any] | str | os.PathLike[str]
+
+
+class _Entry(msgspec.Struct):
+    checkpoint: dict[str, Any]
+    signature: str
+
+
+class _Heads(msgspec.Struct):
+    format: str
+    heads: list[_Entry]
+
+
+def heads(store: StoreLike, *, agent: str | None = None) -> dict[str, Any]:
+    """Returns each writer's newest checkpoint as JSON, for `verify(expect=...)`. Verifies nothing.
+
+    Raises `UsageError` if there is none, and `DamagedError` if one cannot be read.
+    """
+    with open_existing(store) as opened:
+        newest: dict[str, BatchRef] = {}
+        for ref in opened.logs.find(Selection(agent=agent)):
+            if ref.writer and ref.number >= newest.get(ref.writer, ref).number:
+                newest[ref.writer] = ref
+
+        def read(ref: BatchRef) -> dict[str, Any]:
+            try:
+                signed = opened.logs.read(ref, Depth.INDEX).signed
+                return {"checkpoint": parse(signed.body, "it"), "signature": signed.signature.hex()}
+            except DamagedError as error:
+                raise DamagedError(f"{ref.name}: {error}") from None
+
+        if not newest:
+            raise UsageError("there are no checkpoints there, so no heads")
+        entries = list(prefetch(read, sorted(newest.values(), key=lambda ref: ref.name)))
+    return {"format": FORMAT, "taken_at": now(), "heads": entries}
+
+
+def read_expected(
+    given: HeadsLike, trust: Trust, agent: str | None
+) -> tuple[CheckedCheckpoint, ...]:
+    """Returns the heads of `agent`, or all. Raises `UsageError` unless trusted keys signed them.
+
+    Checkpoints are made canonical again, so a file that was reformatted still works.
+    """
+    what, findings, expected = "the heads file", Findings(), []
+    try:
+        if not isinstance(given, Mapping):
+            data = read_bytes(given, what, MAX_BYTES)
+            check_size(data, what)
+            # Given bytes, `json` also reads the UTF-16 that PowerShell's `>` writes.
+            given = json.loads(data)
+        listed = shaped(given, _Heads, what)
+        if listed.format != FORMAT or not listed.heads:
+            raise UsageError(f"{what} lists no heads, or is not in the format {FORMAT}")
+        for position, each in enumerate(listed.heads):
+            if agent in (None, each.checkpoint.get("agent_id")):
+                signed = Signed(canonical(each.checkpoint), bytes.fromhex(each.signature))
+                expected.append(
+                    check_checkpoint(Part(f"head {position}", signed=signed), trust, findings)
+                )
+        for finding in findings:
+            raise UsageError(finding.message)
+    except (DamagedError, ValueError, RecursionError) as error:
+        raise UsageError(f"the expected heads cannot be used: {error}") from None
+    return tuple(filter(None, expected))

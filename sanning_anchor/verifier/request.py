@@ -1,0 +1,117 @@
+"""What to verify, under which keys, and how."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, TypedDict, Unpack
+
+from sanning_anchor._support.user_input import read_bytes
+from sanning_anchor.checks.checkpoints import CheckedCheckpoint
+from sanning_anchor.checks.trust import KeyLike, Trust
+from sanning_anchor.errors import UsageError
+from sanning_anchor.plugins.loading import Location
+from sanning_anchor.plugins.protocols import ChainStore, Depth, Selection
+from sanning_anchor.reading.spreading import Spread
+from sanning_anchor.storage.opening import Progress
+from sanning_anchor.verifier.filters import Filters
+from sanning_anchor.verifier.heads import HeadsLike, read_expected
+
+Keys = KeyLike | Iterable[KeyLike]
+
+Extent = Literal["writers", "selection", "runs"]
+"""What a verdict covers: whole writers; the matching runs, and that no other match is missing; or
+only the runs that were found."""
+
+_MAX_ROOT_BYTES = 16 * 2**20
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that every reading function takes."""
+
+    expect: HeadsLike | None
+    """What `heads` gave, or a file of it. The store must hold those heads."""
+    chain_store: Location | ChainStore | None
+    """The chain store, if it is not beside the batches."""
+    witness_root: str | os.PathLike[str] | None
+    """The file of the timestamp authority's root certificate."""
+    environment: str | None
+    """Makes a record of any other environment a `failed` finding."""
+    jobs: int | None
+    """How many processes to use. By default all cores, once the work proves long."""
+    executor: Executor | None
+    progress: Progress | None
+
+
+@dataclass(frozen=True)
+class Request:
+    trust: Trust
+    filters: Filters
+    extent: Extent
+    spread: Spread
+    expected: tuple[CheckedCheckpoint, ...] | None = None
+    chain_store: Location | ChainStore | None = None
+    witness_roots: bytes | None = None
+    environment: str | None = None
+    state: str | os.PathLike[str] | None = None
+    depth: Depth = Depth.CONTENTS
+    checks_signatures: bool = True
+    """False checks only the hashes of records, which is all that counts without a key."""
+    content_hashes: frozenset[str] = frozenset()
+    """Picks the runs and loose records that commit to one of these."""
+    run_ids: frozenset[str] | None = None
+    """Picks exactly these runs, and the loose records with these event ids."""
+    keeps_proofs: bool = False
+    """Whether to gather the checkpoints and timestamps that a pack needs."""
+
+    @classmethod
+    def to_verify(cls, keys: Keys, filters: Filters, **options: Unpack[Options]) -> "Request":
+        """For a verdict on whole writers, unless `filters` pick runs. Raises `UsageError`."""
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        trust, filters = Trust(keys), filters.cleaned()
+        filters.selection()
+        environment, expect = options.get("environment"), options.get("expect")
+        if environment not in (None, "dev", "production"):
+            raise UsageError(
+                f"environment must be 'dev' or 'production', and is {environment!r:.60}"
+            )
+        root = options.get("witness_root")
+        return cls(
+            trust,
+            filters,
+            "runs" if filters.run else "selection" if filters.picks_runs else "writers",
+            Spread(options.get("jobs"), options.get("executor"), options.get("progress")),
+            None if expect is None else read_expected(expect, trust, filters.agent),
+            options.get("chain_store"),
+            None if root is None else read_bytes(root, "the witness's root", _MAX_ROOT_BYTES),
+            environment,
+        )
+
+    @classmethod
+    def to_read(cls, keys: Keys, filters: Filters, **options: Unpack[Options]) -> "Request":
+        """For listing, showing or packing the runs that match. Without keys it proves nothing."""
+        request = cls.to_verify(keys, filters, **options)
+        if not request.trust.keys:
+            return replace(request, extent="runs", checks_signatures=False)
+        return replace(request, extent="runs" if request.filters.run else "selection")
+
+    @cached_property
+    def selection(self) -> Selection:
+        return self.filters.selection()
+
+    @property
+    def has_period(self) -> bool:
+        return bool(self.selection.start or self.selection.end)
+
+    @property
+    def names_its_runs(self) -> bool:
+        """Whether the runs are asked for by id or by file, so that other batches do not matter."""
+        return bool(self.filters.run or self.content_hashes or self.run_ids is not None)
+
+    @property
+    def needs_search(self) -> bool:
+        """Whether runs must be picked out before they are checked."""
+        is_cut = self.has_period and self.extent != "writers"
+        return is_cut or self.filters.picks_runs or self.names_its_runs

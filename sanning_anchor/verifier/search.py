@@ -1,0 +1,309 @@
+"""Finds the runs that a request picks, by reading records and never contents."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import msgspec
+
+from sanning_anchor.checks.absences import Loss
+from sanning_anchor.checks.checkpoints import check_part
+from sanning_anchor.checks.findings import Findings
+from sanning_anchor.checks.part import Parsed, Part
+from sanning_anchor.checks.records import parse_entries
+from sanning_anchor.checks.trust import Trust
+from sanning_anchor.checks.writers import SeenBatch
+from sanning_anchor.errors import UsageError
+from sanning_anchor.formats import facts
+from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch
+from sanning_anchor.formats.checkpoint import Index
+from sanning_anchor.formats.record import Record
+from sanning_anchor.formats.steps import event_of
+from sanning_anchor.formats.times import shifted
+from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
+from sanning_anchor.reading.jobs import Job, read_parts
+from sanning_anchor.reading.sources import Address, Source
+from sanning_anchor.verifier.inspection import is_selected
+from sanning_anchor.verifier.request import Request
+
+_MAX_RUNS_IN_A_LOOKUP = 64
+
+_VALUES_OF: dict[str, Callable[[Record], Iterable[str | None]]] = {
+    "thread": lambda record: (record.text("run", "thread_id"),),
+    "model": facts.models_of,
+    "tool": lambda record: (facts.tool_of(record), *facts.hosted_tools_of(record)),
+    "actor": lambda record: (record.context.actor,),
+    "content": lambda record: (record.event.content_hash,),
+}
+"""What each filter compares. A run matches if, for each filter, one of its records does."""
+
+
+class Sighting(msgspec.Struct):
+    """What was seen of one run or loose record."""
+
+    start: str
+    end: str
+    is_loose: bool
+    addresses: list[Address]
+    matched: set[str] = set()
+    """The filters that one of its records meets."""
+    records: int = 0
+    length: int = 0
+    is_closed: bool = False
+    has_losses: bool = False
+
+    @property
+    def has_absences(self) -> bool:
+        return self.records < self.length
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_loose or (self.is_closed and not self.has_absences)
+
+    def merge(self, other: "Sighting") -> None:
+        self.start, self.end = min(self.start, other.start), max(self.end, other.end)
+        self.addresses += other.addresses
+        self.matched |= other.matched
+        self.records += other.records
+        self.length = max(self.length, other.length)
+        self.is_closed |= other.is_closed
+        self.has_losses |= other.has_losses
+
+
+@dataclass
+class Sightings:
+    by_name: dict[str, Sighting] = field(default_factory=dict)
+    """By run id, or by the event id of a loose record."""
+    findings: Findings = field(default_factory=Findings)
+    batches: list[SeenBatch] = field(default_factory=list)
+    without_checkpoint: int = 0
+    """How many records of the agent and period are under no checkpoint."""
+
+    def add(self, sightings: dict[str, Sighting]) -> None:
+        for name, sighting in sightings.items():
+            if (known := self.by_name.setdefault(name, sighting)) is not sighting:
+                known.merge(sighting)
+
+
+@dataclass(frozen=True)
+class Searcher:
+    """Searches one task. A batch that is only followed is searched too if its index has a match."""
+
+    source: Source
+    selection: Selection
+    wanted: dict[str, frozenset[str]]
+    names: frozenset[str] | None
+    trust: Trust | None = None
+    """If given, each batch is also checked, so that a run which does not match truly does not."""
+    needs_only_matches: bool = False
+
+    def __call__(self, jobs: list[Job]) -> Sightings:
+        result = Sightings()
+        for job, part in read_parts(self.source, jobs, Depth.RECORDS, self.selection):
+            has_records = job.purpose == "check"
+            if not has_records and part.batch and self._is_named_in(part.batch.index):
+                has_records = True
+                ((_, part),) = read_parts(
+                    self.source, [Job(job.address)], Depth.RECORDS, self.selection
+                )
+            if self.trust is not None:
+                checked = check_part(part, self.trust, has_records, result.findings)
+                if part.writer:
+                    result.batches.append(SeenBatch.of(part, checked, has_records))
+            elif not part.batch:
+                check_part(replace(part, signed=None), Trust(), False, result.findings)
+            if has_records and (self.trust is not None or self._may_match(part)):
+                result.add(self._search(job.address, part, result))
+        return result
+
+    def _is_named_in(self, index: Index) -> bool:
+        if self.names is not None:
+            return not self.names.isdisjoint(index.runs)
+        return self.selection.case in index.cases
+
+    def _may_match(self, part: Part) -> bool:
+        """A quick test that spares parsing the records of most batches."""
+        if not self.needs_only_matches:
+            return True
+        records = b"".join([entry.record for entry in part.entries])
+        return any(digest.encode() in records for digest in self.wanted["content"])
+
+    def _is_picked(self, name: str, agent_id: str, case_id: str | None, is_loose: bool) -> bool:
+        prefixes = self.selection.runs
+        return (
+            (self.names is None or name in self.names)
+            and (not prefixes or (not is_loose and name.startswith(prefixes)))
+            and is_selected(self.selection, agent_id, case_id)
+        )
+
+    def _search(self, address: Address, part: Part, result: Sightings) -> dict[str, Sighting]:
+        here: dict[str, Sighting] = {}
+        for parsed in filter(None, parse_entries(part, result.findings)):
+            record, time = parsed.record, parsed.envelope.signed_at
+            name, agent_id = parsed.run_id or parsed.envelope.event_id, record.subject.agent_id
+            if not part.signed and self.selection.agent in (None, agent_id):
+                result.without_checkpoint += self.selection.overlaps(time, time)
+            if self._is_picked(name, agent_id, record.context.case_id, not parsed.linkage):
+                if name not in here:
+                    here[name] = Sighting(time, time, not parsed.linkage, [address])
+                self._note(parsed, here[name])
+        if part.batch:
+            here = self._from_index(address, part.batch, here) | here
+        return {
+            name: each
+            for name, each in here.items()
+            if not each.is_loose or each.has_losses or len(each.matched) == len(self.wanted)
+        }
+
+    def _from_index(
+        self, address: Address, batch: Batch, here: dict[str, Sighting]
+    ) -> dict[str, Sighting]:
+        """The picked runs that a batch's index names, though it may hold no record of them."""
+        checkpoint, named = batch.checkpoint, {}
+        if self.selection.runs and self.selection.case is None:
+            # Its records may have been changed to name another run.
+            for run_id in batch.index.runs:
+                if self._is_picked(run_id, checkpoint.agent_id, None, False):
+                    span = checkpoint.interval_start, checkpoint.interval_end
+                    named[run_id] = Sighting(*span, False, [address])
+        for event_id, owner in zip(checkpoint.lost, batch.index.lost_by, strict=False):
+            name, is_loose = owner.run_id or event_id, owner.run_id is None
+            if self._is_picked(name, checkpoint.agent_id, owner.case_id, is_loose):
+                named[name] = here.get(name) or Sighting(
+                    *Loss.span_of(checkpoint), is_loose, [address]
+                )
+                named[name].has_losses = True
+        return named
+
+    def _note(self, parsed: Parsed, sighting: Sighting) -> None:
+        record, time = parsed.record, parsed.envelope.signed_at
+        sighting.start, sighting.end = min(sighting.start, time), max(sighting.end, time)
+        sighting.records += 1
+        if parsed.linkage:
+            sighting.length = max(sighting.length, parsed.linkage.seq + 1)
+            sighting.is_closed |= event_of(record) == "run_closed"
+        for name, values in self.wanted.items():
+            if not values.isdisjoint(_VALUES_OF[name](record)):
+                sighting.matched.add(name)
+
+
+class Choice(NamedTuple):
+    """The runs and loose records that were picked, and the parts that hold them."""
+
+    names: frozenset[str]
+    addresses: set[Address]
+
+    @classmethod
+    def of(cls, sightings: dict[str, Sighting]) -> "Choice":
+        return cls(
+            frozenset(sightings), {at for each in sightings.values() for at in each.addresses}
+        )
+
+
+class Search:
+    """Gathers sightings from any number of scans, then chooses."""
+
+    def __init__(self, source: Source, request: Request) -> None:
+        self._source = source
+        self._request = request
+        self._wanted = {
+            name: frozenset([value])
+            for name in _VALUES_OF
+            if (value := getattr(request.filters, name, None)) is not None
+        }
+        if request.content_hashes:
+            self._wanted["content"] = request.content_hashes
+        self._searcher = Searcher(source, request.selection, self._wanted, request.run_ids)
+        self.seen = Sightings()
+
+    def scan(
+        self, jobs: Iterable[Job], total: int, on_batch: Callable[[SeenBatch], None] | None = None
+    ) -> None:
+        """With `on_batch`, also checks each batch and passes it on."""
+        searcher = replace(
+            self._searcher,
+            trust=self._request.trust if on_batch else None,
+            needs_only_matches=bool(self._request.content_hashes),
+        )
+        for found in self._request.spread.map(searcher, jobs, total):
+            self.seen.add(found.by_name)
+            self.seen.findings.merge(found.findings)
+            self.seen.without_checkpoint += found.without_checkpoint
+            if on_batch:
+                for batch in found.batches:
+                    on_batch(batch)
+
+    def scan_candidates(self) -> None:
+        """Scans the parts that a listing points to. Proves nothing of the others."""
+        jobs = [Job(address) for address in self._source.find(self._request.selection)]
+        self.scan(jobs, len(jobs))
+
+    def choose(self) -> Choice:
+        """Returns the runs that match and touch the period, each with all its parts."""
+        request, selection = self._request, self._request.selection
+        seen = {
+            name: each
+            for name, each in self.seen.by_name.items()
+            if selection.overlaps(each.start, each.end) or not each.is_whole
+            if not request.content_hashes or "content" in each.matched
+        }
+        is_cut = request.has_period or request.content_hashes
+        for margin in (MAX_SPAN_SECONDS, None):
+            partial = {
+                name: each
+                for name, each in seen.items()
+                if each.has_absences or (is_cut and not each.is_whole)
+            }
+            if partial:
+                seen |= self._find_whole(partial, margin)
+        touching = {
+            name: each for name, each in seen.items() if selection.overlaps(each.start, each.end)
+        }
+        chosen = {
+            name: each for name, each in touching.items() if len(each.matched) == len(self._wanted)
+        }
+        for name in sorted(touching.keys() - chosen.keys()):
+            if touching[name].has_losses and request.extent == "selection":
+                run_id = None if touching[name].is_loose else name
+                self.seen.findings.add("lost", "a record was lost that might have matched", run_id)
+        if prefix := request.filters.run:
+            chosen = {prefix: chosen[prefix]} if prefix in chosen else chosen
+            if len(chosen) > 1:
+                some = ", ".join(sorted(chosen)[:3])
+                raise UsageError(
+                    f"{len(chosen)} runs start with {prefix}; give more of the id: {some}"
+                )
+        return Choice.of(chosen)
+
+    def _find_whole(self, partial: dict[str, Sighting], margin: int | None) -> dict[str, Sighting]:
+        """Searches for these runs anew, within `margin` seconds of what was seen or anywhere."""
+        near = replace(self._request.selection, runs=(), start=None, end=None)
+        if margin:
+            start = shifted(min(each.start for each in partial.values()), -margin)
+            end = shifted(max(each.end for each in partial.values()), margin)
+            near = replace(near, start=start, end=end)
+        whole = sightings_of(self._source, self._request, frozenset(partial), near, self._wanted)
+        if self._request.extent == "runs":
+            self.seen.findings.merge(whole.findings)
+        return whole.by_name
+
+
+def sightings_of(
+    source: Source,
+    request: Request,
+    run_ids: frozenset[str],
+    within: Selection,
+    wanted: dict[str, frozenset[str]] | None = None,
+) -> Sightings:
+    """Finds all the parts `within` a selection that hold one of these runs."""
+    if len(run_ids) <= _MAX_RUNS_IN_A_LOOKUP:
+        within = replace(within, runs=tuple(run_ids))
+    jobs = [
+        Job(at, "follow" if isinstance(at, BatchRef) else "check") for at in source.find(within)
+    ]
+    searcher = Searcher(source, replace(request.selection, runs=()), wanted or {}, run_ids)
+    whole = Sightings()
+    for found in request.spread.map(searcher, jobs, len(jobs)):
+        whole.add(found.by_name)
+        whole.findings.merge(found.findings)
+    return whole

@@ -1,0 +1,93 @@
+"""Step 7: searches the writers of a survey in a way that proves that no match is missing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+
+from sanning_anchor.checks.findings import Findings
+from sanning_anchor.checks.listing import is_listed_whole
+from sanning_anchor.checks.writers import SeenBatch, Writer
+from sanning_anchor.formats import label
+from sanning_anchor.plugins.protocols import BatchRef, Selection
+from sanning_anchor.reading.jobs import Job
+from sanning_anchor.reading.sources import StoreSource
+from sanning_anchor.verifier.request import Request
+from sanning_anchor.verifier.search import Search
+from sanning_anchor.verifier.survey import Survey
+
+
+def follow_writers(source: StoreSource, request: Request, survey: Survey) -> Findings:
+    """Surveys the writers of a request and follows each to its end, reading as little as can be."""
+    survey.survey()
+    nothing = replace(request, content_hashes=frozenset(), run_ids=frozenset())
+    search = Search(source, nothing)
+    ProvingSearch(survey, search, request.selection, searches=False).run()
+    return search.seen.findings
+
+
+class ProvingSearch:
+    """Follows every writer while it searches.
+
+    For a case, it reads only a writer's first and last batch and those whose label may hold the
+    case. If the listing then proves false, or has no running hash, it reads every index.
+    """
+
+    def __init__(
+        self, survey: Survey, search: Search, selection: Selection, searches: bool = True
+    ) -> None:
+        self._survey = survey
+        self._search = search
+        self._selection = selection
+        self._searches = searches
+        self._sampled: dict[str, list[SeenBatch]] = {}
+        """The batches that were read of each writer whose other batches were skipped."""
+
+    def run(self) -> None:
+        survey, may_skip = self._survey, self._selection.case is not None or not self._searches
+        jobs = chain(
+            map(Job, survey.listing.of("")),
+            (job for writer in survey.followed for job in self._jobs(writer, may_skip)),
+        )
+        sample = list(jobs) if may_skip else None
+        self._search.scan(
+            sample or jobs, len(survey.listing if sample is None else sample), self._take
+        )
+        for writer_id, batches in self._sampled.items():
+            writer = survey.writers.by_id[writer_id]
+            is_proven = bool(batches) and is_listed_whole(
+                self._refs(writer), batches[0], batches[-1]
+            )
+            if not is_proven:
+                read = {batch.ref for batch in batches}
+                rest = [Job(ref, "follow") for ref in self._refs(writer) if ref not in read]
+                self._search.scan(rest, len(rest), batches.append)
+                batches.sort(key=lambda batch: batch.ref.number)
+            for at, batch in enumerate(batches):
+                survey.writers.add(batch, gap_is_proven=is_proven and at > 0)
+
+    def _refs(self, writer: Writer) -> Iterator[BatchRef]:
+        first = self._survey.listing.bounds(writer.id, self._selection.start, None).first
+        return (ref for ref in self._survey.listing.of(writer.id) if ref.number >= first)
+
+    def _jobs(self, writer: Writer, may_skip: bool) -> Iterator[Job]:
+        selection, case = self._selection, self._selection.case
+        bounds = self._survey.listing.bounds(writer.id, selection.start, selection.end)
+        needed = {bounds.first, bounds.last, *writer.promised}
+        for ref in self._refs(writer):
+            may_match = self._searches and ref.number in bounds.touching
+            if may_match and (case is None or (ref.label and label.may_hold(ref.label, (), case))):
+                yield Job(ref)
+            elif (
+                may_skip
+                and label.is_format_2(ref.label)
+                and not (ref.number in needed or ref.problem)
+            ):
+                self._sampled.setdefault(writer.id, [])
+            else:
+                yield Job(ref, "follow")
+
+    def _take(self, batch: SeenBatch) -> None:
+        if batch.ref.writer in self._sampled:
+            self._sampled[batch.ref.writer].append(batch)
+        else:
+            self._survey.writers.add(batch)

@@ -1,0 +1,110 @@
+"""The result of `verify`."""
+
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from sanning_anchor.checks.findings import Finding, Verdict, worst
+
+if TYPE_CHECKING:
+    from sanning_anchor.verifier.request import Request
+
+_NOT_VERIFIED: dict[Verdict, str] = {
+    "incomplete": "No sign of tampering, but the trail cannot be proved whole.",
+    "failed": "Something was changed, removed, damaged, or signed by another key.",
+}
+
+
+@dataclass(frozen=True)
+class Signatory:
+    """A key that signed records for an agent."""
+
+    key: str
+    agent_id: str
+    environment: str
+    name: str | None
+    """What the key file calls the key."""
+    trusted: bool
+    """Whether a key that was given counts for every one of those records."""
+
+
+@dataclass(frozen=True)
+class AcknowledgedWriter:
+    """A writer that never closed, and whose end an operator has signed."""
+
+    writer: str
+    agent_id: str
+    key: str
+    time: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class OutsideReference:
+    """A record that follows one which is not in the trail that was given."""
+
+    event_id: str
+    run_id: str | None
+    follows_agent_id: str | None = None
+    follows_run_id: str | None = None
+    follows_event_id: str | None = None
+    """All three are None for a run that resumes a pause which was not among the runs read."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    """A verdict, the findings behind it, and what it covers."""
+
+    findings: list[Finding]
+    covers: str = ""
+    """What `verified` says of this trail and this request."""
+    limits: list[str] = field(default_factory=list)
+    """Sentences that narrow the verdict. They are part of `summary`."""
+    records: int = 0
+    runs: int = 0
+    start: str | None = None
+    end: str | None = None
+    environments: list[str] = field(default_factory=list)
+    agents: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+    """The keys that signed the records."""
+    trusted_keys: list[str] = field(default_factory=list)
+    """Those of `keys` that were given. No other is repeated, as it may be a private key."""
+    signers: list[Signatory] = field(default_factory=list)
+    acknowledged: list[AcknowledgedWriter] = field(default_factory=list)
+    checked_references: int = 0
+    """How many records follow another that was found in the trail."""
+    outside_references: list[OutsideReference] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Advice. A note never narrows the verdict."""
+    witnessed: dict[str, str | None] | None = None
+    """By when each run provably existed. Only if a witness's root was given."""
+    _run_verdicts: dict[str, Verdict] = field(default_factory=dict, repr=False)
+    _request: "Request | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst(finding.verdict for finding in self.findings)
+
+    @property
+    def summary(self) -> str:
+        """The verdict's own line: what it means here, and its limits."""
+        return " ".join((_NOT_VERIFIED.get(self.verdict, self.covers), *self.limits))
+
+    def verdict_of(self, run_id: str | None) -> Verdict:
+        """Whether one run is whole and signed by trusted keys, whatever became of other runs.
+
+        For None, what holds for every record. Add the record's own verdict to that.
+        """
+        return worst((self._verdict_of_all, self._run_verdicts.get(run_id or "", "verified")))
+
+    @cached_property
+    def _verdict_of_all(self) -> Verdict:
+        return worst(each.verdict for each in self.findings if each.is_about_all_runs)
+
+    def as_json(self) -> dict[str, Any]:
+        members = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        for name in ("signers", "acknowledged", "outside_references"):
+            members[name] = list(map(asdict, members[name]))
+        members["findings"] = [finding.as_json() for finding in self.findings]
+        return {"verdict": self.verdict, "summary": self.summary, **members}
