@@ -1,13 +1,13 @@
 """HTTP connections to the services that we call ourselves: the control plane and a witness."""
 
 import ipaddress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
-from urllib.request import getproxies, proxy_bypass
-
-import urllib3
 
 from sanning_anchor.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    import urllib3
 
 
 def is_loopback(host: str) -> bool:
@@ -17,8 +17,13 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def pool_for(url: urllib3.util.Url, **options: Any) -> urllib3.PoolManager:
+def pool_for(url: "urllib3.util.Url", **options: Any) -> "urllib3.PoolManager":
     """Goes through the proxy that the environment names, which urllib3 leaves to its caller."""
+    # Imported late, as most programs that load this module make no request.
+    from urllib.request import getproxies, proxy_bypass
+
+    import urllib3
+
     host, proxy = url.host or "", getproxies().get(url.scheme or "")
     if not proxy or is_loopback(host) or proxy_bypass(host):
         return urllib3.PoolManager(**options)

@@ -6,12 +6,13 @@ import atexit
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from sanning_anchor.recorder.threads import Countdown
+from sanning_anchor.recorder.threads import Countdown, is_background_thread
 
 SIGTERM_SECONDS = 5.0
 _MARGIN_SECONDS = 0.5
@@ -23,7 +24,7 @@ _open: dict[Close, bool] = {}
 """Each open anchorer, and whether SIGTERM closes it."""
 _closing_on_sigterm: dict[int, set[Close]] = {}
 """For a process that has had SIGTERM, the anchorers that are still closing."""
-_finalized: set[int] = set()
+_finalizers: dict[int, Any] = {}
 
 
 def add(close: Close, on_sigterm: bool) -> None:
@@ -46,13 +47,21 @@ def arm() -> None:
     atexit.unregister(_close_all)
     atexit.register(_close_all)
     # The children of multiprocessing and of Celery leave without running `atexit`.
-    if (util := sys.modules.get("multiprocessing.util")) and os.getpid() not in _finalized:
-        _finalized.add(os.getpid())
-        util.Finalize(None, _close_all, exitpriority=0)
+    finalizer = _finalizers.get(os.getpid())
+    if (util := sys.modules.get("multiprocessing.util")) and not (
+        finalizer and finalizer.still_active()
+    ):
+        _finalizers[os.getpid()] = util.Finalize(None, _close_all, exitpriority=0)
     if celery := sys.modules.get("celery.signals"):
         celery.worker_process_shutdown.connect(_close_all, weak=False)
     if any(_open.copy().values()):
         _catch_sigterm()
+
+
+def hold_if_dying() -> None:
+    """Keeps a caller from going on unrecorded while SIGTERM closes the anchorers."""
+    if os.getpid() in _closing_on_sigterm:
+        time.sleep(SIGTERM_SECONDS)
 
 
 def _close_all(**details: object) -> None:
@@ -98,10 +107,13 @@ def _on_sigterm(number: int, frame: object) -> None:
             except RuntimeError:
                 close(SIGTERM_SECONDS - _MARGIN_SECONDS)
                 closing.discard(close)
+    # Under gevent this may run in a greenlet that closing needs, or in the event loop, which
+    # refuses to wait. The signal comes again once the anchorers have closed.
+    if closing and is_background_thread():
+        return
     try:
         Countdown(SIGTERM_SECONDS - _MARGIN_SECONDS / 2).wait_for(lambda: not closing)
     except AssertionError:
-        # gevent's event loop cannot wait. The signal comes again when an anchorer has closed.
         return
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)

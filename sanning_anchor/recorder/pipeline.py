@@ -101,6 +101,7 @@ class Pipeline:
             self._batching.add(item)
         # Checked again, as `close` may have begun without seeing this record.
         if self.closed:
+            exits.hold_if_dying()
             self.ledger.fail([item], ALREADY_CLOSED)
 
     def open_run(

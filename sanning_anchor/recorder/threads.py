@@ -15,13 +15,18 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_PREFIX = "sanning-anchor "
 _LONGEST_STEP_SECONDS = 0.25
 _FIRST_POLL_SECONDS = 0.0002
 _LONGEST_POLL_SECONDS = 0.005
 
 
 def spawn(name: str, target: Callable[[], object]) -> None:
-    threading.Thread(target=target, name=f"sanning-anchor {name}", daemon=True).start()
+    threading.Thread(target=target, name=_PREFIX + name, daemon=True).start()
+
+
+def is_background_thread() -> bool:
+    return threading.current_thread().name.startswith(_PREFIX)
 
 
 def halt_if_forked(pid: int) -> None:

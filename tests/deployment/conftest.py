@@ -1,0 +1,77 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.trail import SIGNER
+
+PAGE = Path(__file__).parents[2] / "docs/deployment.md"
+AGENT = """
+from langchain_core.runnables import RunnableLambda
+
+agent = RunnableLambda(lambda state: {"claim": state["claim"], "approved": True})
+"""
+
+
+class Site:
+    """A folder with the page's recipes in it, and the processes that run there."""
+
+    def __init__(self, folder):
+        self.folder, self.store, self._processes = folder, folder / "store", []
+        for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE.read_text(), re.DOTALL):
+            self.write(name, code)
+        self.write("my_agent.py", AGENT)
+        SIGNER.save(folder / "agent.key")
+        self.environment = {
+            **os.environ,
+            "SANNING_ENVIRONMENT": "production",
+            "SANNING_AGENT_ID": "claims-triage",
+            "SANNING_SIGNER": "agent.key",
+            "SANNING_LOG_STORE": "store",
+        }
+
+    def write(self, name, code):
+        (self.folder / name).write_text(code)
+
+    def start(self, *command):
+        with open(self.folder / "log", "a") as log:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                cwd=self.folder,
+                env=self.environment,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._processes.append(process)
+        return process
+
+    def python(self, *arguments):
+        return self.start(sys.executable, *arguments)
+
+    def script(self, code, *arguments):
+        self.write("script.py", code)
+        return self.python("script.py", *arguments)
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def kill_all(self):
+        for process in self._processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@pytest.fixture
+def site(tmp_path):
+    made = Site(tmp_path)
+    yield made
+    made.kill_all()
+    print(made.log)
