@@ -1,11 +1,11 @@
 """Takes credentials out of configuration. Inputs and outputs never come through here."""
 
-from functools import lru_cache
 from typing import Any
 
 from sanning_anchor._support.credentials import (
     IN_CONFIGURATION,
     IN_ENDPOINT,
+    MASK,
     Search,
     find_credentials,
     is_word,
@@ -19,10 +19,8 @@ MASKED = {TAG: "masked"}
 LABELS = ("env", "header", "uri", "url")
 """Names that, with text under them, are a user's own labels unless they configure a model."""
 
-_SHORTEST_TELLING = 8
-"""Shorter text has no room for both a credential and a sign of one."""
 _LONGEST_REMEMBERED = 2048
-_MAX_PLAIN = 8192
+_MAX_REMEMBERED = 4096
 
 _SCHEMA_HOLDERS = frozenset(("properties", "patternProperties", "$defs", "definitions"))
 _SCHEMA_SIGNS = frozenset(("type", "anyOf", "oneOf", "allOf", "$ref", "enum", "title"))
@@ -40,19 +38,18 @@ _MADE_BY_THE_FRAMEWORK = frozenset(
 )
 """These hold no credential, though a node named `auth` would make `auth:ID` look like one."""
 
+# Steps repeat their names and texts, and nearly all of those are harmless.
 _plain_names: set[str] = set()
-"""Names already found to say nothing of their value. Nearly all are, and steps repeat them."""
+"""Names that were found to say nothing of their value."""
+_plain_texts: set[str] = set()
+"""Texts that were found to hold no credential."""
 
 
-def _without_credentials(text: str, search: Search) -> tuple[str, tuple[str, ...]]:
-    spans = find_credentials(text, search)
-    if not spans:
-        return text, ()
-    found = (text[start:end] for start, end in spans)
-    return masked(text, spans), tuple(each for each in found if not is_word(each))
-
-
-_remembered = lru_cache(maxsize=2048)(_without_credentials)
+def _remember(known: set[str], text: str) -> None:
+    if len(text) <= _LONGEST_REMEMBERED:
+        if len(known) >= _MAX_REMEMBERED:
+            known.clear()
+        known.add(text)
 
 
 def _is_schema(value: Any) -> bool:
@@ -78,19 +75,20 @@ class Masking:
                 # A list of pairs stands for a dict, as the `items` of a tagged one do.
                 if type(item) is list and len(item) == 2 and type(item[0]) is str:
                     value[index] = [self.of(item[0]), self._member(*item)]
-                else:
+                elif type(item) is not str or item not in _plain_texts:
                     value[index] = self.of(item)
-        elif kind is str and len(value) >= _SHORTEST_TELLING:
+        elif kind is str and value not in _plain_texts:
             return self._text(value)
         return value
 
     def _text(self, text: str, search: Search = IN_CONFIGURATION) -> Any:
-        mask = _remembered if len(text) <= _LONGEST_REMEMBERED else _without_credentials
-        result, found = mask(text, search)
-        if not found:
-            return result
-        self._secrets.update(found)
-        return dict(MASKED) if text in found else result
+        spans = find_credentials(text, search)
+        if not spans:
+            _remember(_plain_texts, text)
+            return text
+        found = [text[start:end] for start, end in spans]
+        self._secrets.update(each for each in found if not is_word(each))
+        return dict(MASKED) if text in found else masked(text, spans)
 
     def _dict(self, value: dict[str, Any], labels: tuple[str, ...]) -> dict[str, Any]:
         renamed = {}
@@ -100,7 +98,7 @@ class Masking:
             kind = type(item)
             if name in _plain_names or (kind is str and name in labels):
                 if kind is str:
-                    if len(item) >= _SHORTEST_TELLING:
+                    if item not in _plain_texts:
                         value[name] = self._text(item)
                 elif kind is dict or kind is list:
                     self.of(item)
@@ -108,10 +106,10 @@ class Masking:
                 value[name] = self._hide(item)
             else:
                 value[name] = self._member(name, item)
-                if (safe := _remembered(name, IN_CONFIGURATION)[0]) != name:
-                    renamed[name] = safe
-                elif _is_plain(name) and len(_plain_names) < _MAX_PLAIN:
-                    _plain_names.add(name)
+                if name not in _plain_texts and (safe := self._text(name)) != name:
+                    renamed[name] = safe if type(safe) is str else MASK
+                elif _is_plain(name):
+                    _remember(_plain_names, name)
         while renamed:
             name, safe = renamed.popitem()
             value[f"{safe} {len(renamed)}" if safe in value else safe] = value.pop(name)
@@ -168,7 +166,7 @@ class Masking:
 
 def _is_plain(name: str) -> bool:
     is_special = name in _SCHEMA_HOLDERS or name in ("repr", "value")
-    return role_of(name) is Role.PLAIN and not is_special and len(name) <= _LONGEST_REMEMBERED
+    return role_of(name) is Role.PLAIN and not is_special
 
 
 def _names_a_secret(entry: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 from sanning_anchor.errors import UsageError
@@ -194,8 +195,11 @@ class CarefulWalk(Walk):
         return [self.value(item, depth + 1) for item in copy]
 
 
-def class_name(kind: type) -> str:
+def _class_name(kind: type) -> str:
     return readable(f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
+
+
+class_name: Callable[[type], str] = lru_cache(maxsize=1024)(_class_name)
 
 
 def readable(text: str) -> str:

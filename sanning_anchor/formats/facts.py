@@ -18,24 +18,20 @@ _USAGE_PATHS = (
     ("cache_read", "input_tokens"),
     ("cache_creation", "input_tokens"),
 )
+_RESPONSE_MEMBERS = ("model", "id", "finish_reasons", "hosted_tools", "cached")
 _REPLY_MEMBERS = ("response", "usage")
 
 
 def reply_fields(reply: Reply) -> dict[str, Any]:
     """The members of `gen_ai` that state a reply. What is unknown is absent."""
-    response = {
-        "model": reply.model,
-        "id": reply.id,
-        "finish_reasons": reply.finish_reasons,
-        "hosted_tools": reply.hosted_tools,
-        "cached": reply.cached,
-    }
-    usage: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
+    for key in _RESPONSE_MEMBERS:
+        if value := getattr(reply, key):
+            fields.setdefault("response", {})[key] = value
     for path, count in zip(_USAGE_PATHS, reply.usage, strict=True):
         if count is not None:
-            usage[path[0]] = count if len(path) == 1 else {path[1]: count}
-    fields = {"response": {key: value for key, value in response.items() if value}, "usage": usage}
-    return {key: value for key, value in fields.items() if value}
+            fields.setdefault("usage", {})[path[0]] = count if len(path) == 1 else {path[1]: count}
+    return fields
 
 
 def _served_model(record: Record) -> tuple[str | None, int]:

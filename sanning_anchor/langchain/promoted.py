@@ -1,9 +1,9 @@
-"""The closed list of fields that go into a record's metadata. What is unknown is absent."""
+"""The promoted fields of a model call's request and reply. What is unknown is absent."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from sanning_anchor.capture.fields import Fields, known, mapping, number, text
+from sanning_anchor.capture.fields import Fields, mapping, number, text
 from sanning_anchor.formats.facts import reply_fields
 from sanning_anchor.formats.replies.reply import Reply, Stream, reply_in, reply_in_failure
 from sanning_anchor.langchain.providers import provider_of
@@ -20,14 +20,16 @@ def model_request(given: Fields) -> Fields:
     parameters, metadata = mapping(given.get("invocation_params")), mapping(given.get("metadata"))
     serialized = mapping(given["serialized"])
     settings = request_settings(serialized, parameters, metadata)
-    request = {
-        name: text(value) if name == "model" else number(value) for name, value in settings.items()
-    }
-    return known(
-        provider=known(name=provider_of(serialized, parameters)),
-        prompt=known(name=text(metadata.get("gen_ai.prompt.name"))),
-        request=known(**request),
-    )
+    fields: Fields = {}
+    for name, given_value in settings.items():
+        value = text(given_value) if name == "model" else number(given_value)
+        if value is not None:
+            fields.setdefault("request", {})[name] = value
+    if provider := provider_of(serialized, parameters):
+        fields["provider"] = {"name": provider}
+    if prompt := text(metadata.get("gen_ai.prompt.name")):
+        fields["prompt"] = {"name": prompt}
+    return fields
 
 
 def _stated(reply: Reply) -> tuple[Fields, Fields]:

@@ -1,7 +1,5 @@
 """Names the tools that a provider ran itself during a model call."""
 
-from collections.abc import Iterator
-
 from sanning_anchor.formats.replies.shapes import Members, items, members, name
 
 _NAMED_BLOCKS = (
@@ -29,20 +27,19 @@ def _tool_in(block: Members) -> object:
     return None
 
 
-def _tools_in(message: Members) -> Iterator[object]:
-    extra = members(message.get("additional_kwargs"))
-    for block in items(message.get("content")):
-        yield _tool_in(members(block))
-    for block in items(extra.get("tool_outputs")):
-        yield _tool_in(members(block))
-    for tool in map(members, items(extra.get("executed_tools"))):
-        kind = name(tool.get("type")) or ""
-        yield tool.get("name") or _GROQ_NAMES.get(kind, kind)
-    if grounding := members(members(message.get("response_metadata")).get("grounding_metadata")):
-        yield "google_search" if grounding.get("web_search_queries") else None
-
-
 def hosted_tools(messages: list[Members]) -> list[str]:
     """Each tool once, in the order of its first use."""
-    found = [name(tool) for message in messages for tool in _tools_in(message)]
-    return list(dict.fromkeys(filter(None, found))) if found else []
+    found: list[object] = []
+    for message in messages:
+        if type(content := message.get("content")) is not str:
+            found += (_tool_in(members(block)) for block in items(content))
+        if extra := members(message.get("additional_kwargs")):
+            for block in items(extra.get("tool_outputs")):
+                found.append(_tool_in(members(block)))
+            for tool in map(members, items(extra.get("executed_tools"))):
+                kind = name(tool.get("type")) or ""
+                found.append(tool.get("name") or _GROQ_NAMES.get(kind, kind))
+        grounding = members(message.get("response_metadata")).get("grounding_metadata")
+        if grounding and members(grounding).get("web_search_queries"):
+            found.append("google_search")
+    return list(dict.fromkeys(filter(None, map(name, found)))) if found else []
