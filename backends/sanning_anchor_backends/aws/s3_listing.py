@@ -45,7 +45,7 @@ class Lister:
     def folders(self, prefix: str) -> set[str]:
         return {folder for page in self._pages(prefix, True) for folder in _folders_on(page)}
 
-    def versions(self, key: str) -> list[dict[str, str]]:
+    def versions(self, key: str) -> list[dict[str, Any]]:
         """The arguments that name each version and delete marker of one key."""
         return [
             {"VersionId": entry["VersionId"]}
@@ -89,7 +89,7 @@ class DirectoryLister(Lister):
 
     _operation = "list_objects_v2"
 
-    def versions(self, key: str) -> list[dict[str, str]]:
+    def versions(self, key: str) -> list[dict[str, Any]]:
         return [{}]
 
     def objects(self, prefix: str, start: str = "", stop: str = "") -> Iterator[StoredObject]:
