@@ -1,5 +1,6 @@
 """Commands that move records."""
 
+import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +15,16 @@ if TYPE_CHECKING:
 
 
 def _transfer(move: "Callable[..., Transfer]", as_json: bool, **given: Any) -> int:
+    # As on Ctrl-C, the writes under way are finished, so that none is left out in between.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with progress_bar("copying") as progress:
         result = move(progress=progress, **given)
     if as_json:
         print_json(vars(result))
     else:
         say(f"Copied {counted(result.copied, 'item')}; {result.already_there:,} already there.")
+        if result.without_content:
+            say(f"  {counted(result.without_content, 'record')} without content: the key is gone")
         for problem in result.problems:
             say(f"  not copied: {problem}", "red")
     return int(bool(result.problems))
@@ -38,6 +43,9 @@ def copy(**given: Any) -> int:
 @click.command()
 @click.argument("source", metavar="STORE")
 @click.argument("destination", metavar="DIR")
+@click.option(
+    "--key-store", metavar="URL", help="Opens encrypted contents. The export is in clear."
+)
 @options.as_json
 def export(**given: Any) -> int:
     """Write a store out in the plain layout, sanning.logstore/v1."""

@@ -1,12 +1,15 @@
 import itertools
+import random
+import threading
+import time
 
 import pytest
 
-from sanning_anchor import StoreUnavailableError, UsageError, copy, export, verify
-from sanning_anchor.testing import MemoryStore
+from sanning_anchor import StoreUnavailableError, UsageError, copy, erase, export, verify
+from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from tests.audit.forging import batches_of, flipped, rewrite
 from tests.audit.scenes import VECTORS, VERIFIED, busy_scene, clone, judged, keys_of, whole_run
-from tests.support.trail import KEY, anchorer_on
+from tests.support.trail import KEY, SIGNER, anchorer_on
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +41,11 @@ def test_a_copy_has_the_same_bytes(scene):
 @pytest.mark.parametrize("move", [copy, export])
 def test_a_transfer_cut_off_anywhere_resumes(scene, move):
     move(scene.store, whole := MemoryStore())
-    for writes in range(2, len(whole.objects.data), 3):
+    for writes in range(2, len(whole.objects.data) - 1, 2):
         with pytest.raises(StoreUnavailableError):
             move(scene.store, partial := failing_after(writes), jobs=1, timeout=0)
         if move is copy:
-            assert judged(partial)[0] != "verified", writes
+            assert judged(partial)[0] == "incomplete", writes
         assert move(scene.store, resumed := clone(partial)).problems == []
         assert resumed.objects.data == whole.objects.data
 
@@ -121,3 +124,98 @@ def test_an_export_into_a_store_is_refused_as_it_would_double_its_records(scene)
 def test_the_foreign_layout_can_be_copied():
     assert copy(VECTORS / "logstore", twin := MemoryStore()).copied == 17
     assert verify(twin, KEY) == verify(VECTORS / "logstore", KEY)
+
+
+def test_one_agent_can_be_copied_from_the_plain_layout(scene):
+    store = clone(scene.store)
+    with anchorer_on(store, subject={"type": "agent", "agent_id": "billing"}) as anchorer:
+        anchorer.anchor(b"invoice")
+    export(store, plain := MemoryStore())
+    assert copy(plain, twin := MemoryStore(), agent="billing").copied == 1
+    assert verify(twin, KEY).agents == ["billing"]
+
+
+def test_a_copy_says_that_it_dropped_links(scene):
+    class OnlyLogs:
+        def __init__(self, store):
+            self.append, self.find, self.read = store.append, store.find, store.read
+
+    (problem,) = copy(scene.store, OnlyLogs(twin := MemoryStore())).problems
+    assert f"{len(list(scene.store.links()))} links, since the destination has no chain" in problem
+    assert keys_of(twin, "batches/") == keys_of(scene.store, "batches/")
+
+
+@pytest.fixture(scope="module")
+def long_writer():
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        for number in range(80):
+            anchorer.anchor(b"%d" % number, chain="ledger")
+    return store
+
+
+class Far(MemoryStore):
+    """Each write takes a while, so that they finish out of order."""
+
+    def __init__(self, fails=lambda key: False):
+        super().__init__()
+        put, chance, self.threads = self.objects.put_if_absent, random.Random(0), set()
+
+        def put_if_absent(key, data):
+            self.threads.add(threading.get_ident())
+            time.sleep(chance.uniform(0.01, 0.03))
+            if fails(key):
+                raise StoreUnavailableError("connection refused")
+            return put(key, data)
+
+        self.objects.put_if_absent = put_if_absent
+
+
+@pytest.mark.parametrize("stop", [20, 100, 140])
+def test_an_interrupted_copy_to_a_far_store_is_only_incomplete(long_writer, stop):
+    def interrupt(done, total):
+        if done == stop:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        copy(long_writer, far := Far(), progress=interrupt)
+    assert len(far.threads) > 4
+    assert judged(far)[0] == "incomplete"
+    assert copy(long_writer, far).problems == []
+    assert far.objects.data == long_writer.objects.data
+
+
+def test_a_copy_that_lost_one_of_its_overlapping_writes_resumes(long_writer):
+    with pytest.raises(StoreUnavailableError):
+        copy(long_writer, far := Far(lambda key: "_0000000030_" in key), timeout=0)
+    assert judged(far)[0] != "verified"
+    assert copy(long_writer, resumed := clone(far)).problems == []
+    assert judged(resumed) == VERIFIED
+
+
+def test_an_export_opens_encrypted_contents_and_counts_those_that_were_erased():
+    store, keys, plain = MemoryStore(), MemoryKeyStore(), MemoryStore()
+    with anchorer_on(store, key_store=keys) as anchorer:
+        anchorer.anchor(b"kept", case_id="1")
+        anchorer.anchor(b"erased", case_id="2")
+    with pytest.raises(UsageError, match="--key-store"):
+        export(store, plain)
+    assert not plain.objects.data
+    erase(store, cases=["2"], key_store=keys, signer=SIGNER, reason="asked to")
+    result = export(store, plain, key_store=keys)
+    assert (result.without_content, result.problems) == (1, [])
+    assert {b"kept", b"erased"} & set(plain.objects.data.values()) == {b"kept"}
+
+
+def test_an_export_after_a_crash_between_a_link_and_its_record_is_incomplete():
+    with anchorer_on(store := MemoryStore(), timeout=0.3) as first, anchorer_on(store) as second:
+        first.anchor(b"approved", chain="ledger")
+        before = set(store.objects.data)
+        first.anchor(b"never stored", chain="ledger")
+        second.anchor(b"paid", chain="ledger")
+        crashed = clone(store)
+    writer = next(key for key in before if key.startswith("batches/")).split("/")[-1][:16]
+    for key in crashed.objects.data.keys() - before:
+        if writer in key:
+            del crashed.objects.data[key]
+    export(crashed, plain := MemoryStore())
+    assert judged(plain)[0] == judged(crashed)[0] == "incomplete"
