@@ -18,10 +18,12 @@ from sanning_anchor.plugins import hookspecs
 from sanning_anchor.plugins.protocols import (
     ChainStore,
     Closes,
+    HoldsObjects,
     KeyStore,
     Link,
     Located,
     LogStore,
+    ObjectStore,
     Prepares,
     Protection,
     ReportsProtections,
@@ -219,6 +221,12 @@ def protections_of(plugin: object) -> list[Protection]:
     return list(plugin.protections() or ()) if supports(plugin, ReportsProtections) else []
 
 
+def objects_of(store: object) -> ObjectStore | None:
+    """The object store under `store`. A plugin's `objects` may be anything else, such as a dict."""
+    objects = store.objects if isinstance(store, HoldsObjects) else None
+    return objects if supports(objects, ObjectStore) else None
+
+
 def location_of(store: object) -> str | None:
     return store.location() if supports(store, Located) else None
 
@@ -256,14 +264,6 @@ def try_create_link(store: ChainStore, link: Link) -> bool:
     if created not in (True, False):
         raise StoreError("create() must give True or False")
     return created
-
-
-won = try_create_link
-
-
-def call_optional(plugin: object, method: str) -> Any:
-    """Calls `prepare`, `protections` or `close`, which a plugin need not have."""
-    return getattr(plugin, method, lambda: None)()
 
 
 @contextmanager

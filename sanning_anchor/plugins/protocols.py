@@ -301,7 +301,7 @@ class Drainable(Protocol):
 
 @runtime_checkable
 class HoldsObjects(Protocol):
-    """A log store over an object store, which can therefore hold the plain layout too."""
+    """A log store over an `ObjectStore`, which can therefore hold the plain layout too."""
 
     objects: ObjectStore
 

@@ -17,7 +17,6 @@ ENVELOPES, RECORDS, CONTENT, EVENTS = "envelopes/", "records/", "content/", "eve
 CHECKPOINTS, LINKS = "checkpoints/", "links/"
 """Our additions, so that an honest export is not read as tampering: the checkpoints that list a
 loss or hold a certificate, and the named links that have no record."""
-LOSSES = CHECKPOINTS
 
 _MAX_JSON_BYTES = 4 * 2**20
 

@@ -17,7 +17,6 @@ from sanning_anchor.plugins.protocols import (
     BatchRef,
     ChainStore,
     Depth,
-    HoldsObjects,
     KeyStore,
     Link,
     LogStore,
@@ -97,11 +96,11 @@ class _LinkCopier:
 
 
 def _plain_destination(mover: Mover, destination: OpenStore) -> PlainLayout:
-    if not isinstance(destination.logs, HoldsObjects):
+    if (objects := loading.objects_of(destination.logs)) is None:
         raise UsageError(
             "the plain layout has no checkpoints, so only a folder or bucket can hold it"
         )
-    layout = PlainLayout(destination.logs.objects)
+    layout = PlainLayout(objects)
     mover.patiently(lambda: layout.objects.put_if_absent(PLAIN_LAYOUT.marker_key, PLAIN_MARKER))
     return layout
 

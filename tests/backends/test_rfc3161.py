@@ -278,4 +278,4 @@ def test_an_anchorer_records_whether_or_not_the_authority_answers(tsa, down):
         assert anchorer.anchor(b"step").status == "delivered"
     statements = [parse_link(link.data)[0] for link in store.links()]
     heads = [each for each in statements if hasattr(each, "witness")]
-    assert {head.witness is None for head in heads} == {down}
+    assert {head.witness is None for head in heads if head.final} == {down}

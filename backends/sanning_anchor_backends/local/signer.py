@@ -10,6 +10,7 @@ from sanning_anchor import ConfigurationError
 from sanning_anchor.plugins import key_bytes, local_path, looks_like_a_key
 
 _MAX_KEY_FILE_BYTES = 65_536
+_PEM_BOUNDARY = re.compile(r"\s*(-----(?:BEGIN|END) [A-Z0-9 ]+-----)\s*")
 
 
 class LocalEd25519Signer:
@@ -109,9 +110,10 @@ def _seed_in(text: str, what: str) -> bytes:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
     from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+    # Secret managers, .env files and YAML often hold a PEM key on one line, indented or quoted.
+    lines = _PEM_BOUNDARY.sub(r"\n\1\n", text.replace("\\n", "\n")).splitlines()
     try:
-        # Secret managers and .env files often hold a PEM key on one line.
-        key = load_pem_private_key(text.replace("\\n", "\n").encode(), password=None)
+        key = load_pem_private_key("\n".join(map(str.strip, lines)).encode(), password=None)
     except TypeError:
         raise ConfigurationError(f"{what} is encrypted; decrypt it with openssl pkey") from None
     except (ValueError, UnsupportedAlgorithm):
