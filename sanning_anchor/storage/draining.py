@@ -9,12 +9,11 @@ from sanning_anchor.errors import ConfigurationError, DamagedError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.checkpoint import Checkpoint
 from sanning_anchor.formats.links import chains_prefix, claims_chain, is_parked, parse_link
-from sanning_anchor.plugins.loading import prepare, supports, try_create_link
+from sanning_anchor.plugins.loading import objects_of, prepare, supports, try_create_link
 from sanning_anchor.plugins.protocols import (
     BatchRef,
     ChainStore,
     Drainable,
-    HoldsObjects,
     Link,
     LogStore,
     Selection,
@@ -44,13 +43,14 @@ def prepare_spool(spool: LogStore, agent_id: str) -> None:
     ):
         raise ConfigurationError("it is a log store, and draining would empty it")
     prepare(spool)
-    if objects := getattr(spool, "objects", None):
+    if (objects := objects_of(spool)) is not None:
         objects.put_if_absent(_MARKER_KEY, _MARKER)
 
 
 def is_spool(store: LogStore) -> bool:
     """Whether an anchorer has used it as a spool, and none as a log store."""
-    if not (isinstance(store, HoldsObjects) and store.objects.get(_MARKER_KEY, None, 1)):
+    objects = objects_of(store)
+    if objects is None or not objects.get(_MARKER_KEY, None, 1):
         return False
     return not supports(store, ChainStore) or all(is_parked(link.chain) for link in store.links())
 

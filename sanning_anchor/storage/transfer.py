@@ -162,7 +162,9 @@ def _copy_store(mover: Mover, origin: OpenStore, target: OpenStore, agent: str |
             )
         return
     mover.total += len(links)
-    early, late, parked = [], [], []
+    early: list[Link] = []
+    late: list[Link] = []
+    parked: list[Link] = []
     for link in sorted(links, key=attrgetter("chain", "number")):
         is_late = link.chain.partition("/")[2].startswith(_NAME_BATCHES)
         (parked if is_parked(link.chain) else late if is_late else early).append(link)

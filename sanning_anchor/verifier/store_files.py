@@ -9,14 +9,15 @@ from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.canonical import parse
 from sanning_anchor.formats.links import NamedLink, parse_link
 from sanning_anchor.formats.statement import Signed
-from sanning_anchor.plugins.protocols import HoldsObjects, Link
+from sanning_anchor.plugins.loading import objects_of
+from sanning_anchor.plugins.protocols import Link
 from sanning_anchor.storage import plain
 from sanning_anchor.storage.layout import BATCH_LAYOUT, PLAIN_LAYOUT, Layout
 from sanning_anchor.storage.opening import OpenStore
 
 
 def lacks_marker(store: OpenStore, has_batches: bool) -> bool:
-    return has_batches and store.marker is None and isinstance(store.logs, HoldsObjects)
+    return has_batches and store.marker is None and objects_of(store.logs) is not None
 
 
 def check_markers(store: OpenStore, findings: Findings) -> None:
