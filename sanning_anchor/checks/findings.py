@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Verdict = Literal["verified", "incomplete", "failed"]
@@ -92,6 +92,8 @@ class Findings:
         self._kept: dict[tuple[str, str, str | None], Finding] = {}
         self._counts: Counter[str] = Counter()
         self._overflowed: set[str] = set()
+        self._only_run: dict[str, str | None] = {}
+        """For a message that names no run: the one run that it concerns, or None if it is more."""
         self.run_verdicts: dict[str, Verdict] = {}
         """The verdict of each run that is not `verified`, whether or not its finding was kept."""
 
@@ -130,6 +132,17 @@ class Findings:
             self._counts[finding.kind] += 1
             self._kept[identity] = finding
 
+    def keep_for(self, run_id: str | None, finding: Finding) -> None:
+        """Keeps a finding of one record, and counts it against that record's run."""
+        self.keep(finding)
+        if run_id is not None:
+            self.count_against(run_id, finding.verdict)
+        if run_id is not None and finding.run_id is None:
+            self._note_concern(finding.message, run_id)
+
+    def _note_concern(self, message: str, run_id: str | None) -> None:
+        self._only_run[message] = run_id if self._only_run.get(message, run_id) == run_id else None
+
     def count_against(self, run_id: str, verdict: Verdict) -> None:
         self.run_verdicts[run_id] = worst((verdict, self.run_verdicts.get(run_id, verdict)))
 
@@ -139,13 +152,18 @@ class Findings:
         for run_id, verdict in other.run_verdicts.items():
             self.count_against(run_id, verdict)
         self._overflowed |= other._overflowed
+        for message, only_run in other._only_run.items():
+            self._note_concern(message, only_run)
 
     def sorted(self) -> list[Finding]:
         """The gravest first, in an order that does not depend on how the work was shared out."""
         more = [Finding(kind, "there are more findings of this kind") for kind in self._overflowed]
         order = list(KINDS)
+        kept = (
+            replace(each, run_id=each.run_id or self._only_run.get(each.message)) for each in self
+        )
         return sorted(
-            [*self, *more],
+            [*kept, *more],
             key=lambda each: (
                 order.index(each.kind),
                 each in more,

@@ -86,7 +86,7 @@ class Trust:
             return None
         signed = f"{self.names.get(key, 'the key')} {key} signed for {agent_id}"
         if not bounds:
-            return f"{signed}, and is not a key that was given"
+            return f"{signed}, and is not a key that was given. If it is yours, give it too"
         if any(each.cover(agent_id) for each in bounds):
             return f"{signed} outside the period in which that key counts"
         return f"{signed}, and counts only for other agents"

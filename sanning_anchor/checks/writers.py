@@ -87,6 +87,8 @@ class Writers:
         self._period = period
         self._now = now
         self._findings = findings
+        self._vouched_agents: set[str] = set()
+        self._vouched_at = ""
         self.by_id: dict[str, Writer] = {}
 
     def __iter__(self) -> Iterator[Writer]:
@@ -201,6 +203,16 @@ class Writers:
             return writer.newest >= self._now and not (writer.has_claim and writer.has_closing_head)
         return not writer.has_ended and self._now <= writer.works_until
 
+    def excuse_only_as_of(self, heads: list[CheckedCheckpoint]) -> None:
+        """Heads of some agents say nothing of the writers that other agents had open by then."""
+        self._vouched_agents = {head.author.agent_id for head in heads}
+        self._vouched_at = max((head.mark.time for head in heads), default=NEVER)
+
+    def is_excused(self, writer: Writer) -> bool:
+        """Whether it may still be at work, and the request allows for that."""
+        is_vouched = writer.agent_id in self._vouched_agents or writer.began >= self._vouched_at
+        return is_vouched and self.is_at_work(writer)
+
     def has_crashed(self, writer_id: str | None) -> bool:
         writer = self.by_id.get(writer_id or "")
         return writer is not None and not writer.closed
@@ -209,7 +221,7 @@ class Writers:
         """Whether a run that is open in this writer may have records that were not read."""
         followed: dict[str, Writer] = {}
         while (writer := self.by_id.get(writer_id or "")) and writer.id not in followed:
-            if run_id in writer.unread_runs or (allows_work and self.is_at_work(writer)):
+            if run_id in writer.unread_runs or (allows_work and self.is_excused(writer)):
                 return True
             if writer.successor is None:
                 return False

@@ -29,7 +29,7 @@ class Layout(NamedTuple):
             return None
         if (version := self.version_in(marker) or 0) > self.version:
             raise StoreError(
-                f"{objects} has layout {self.name}/v{version}, and this release knows "
+                f"{objects} has layout {self.name}, version {version}, and this release knows "
                 f"version {self.version}: upgrade sanning-anchor"
             )
         return marker

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -36,6 +36,12 @@ class _Heads(msgspec.Struct):
     heads: list[_Entry]
 
 
+class Expected(NamedTuple):
+    heads: list[CheckedCheckpoint]
+    findings: Findings
+    """About the heads whose signature does not verify."""
+
+
 def heads(store: StoreLike, *, agent: str | None = None) -> dict[str, Any]:
     """Returns each writer's newest checkpoint as JSON, for `verify(expect=...)`. Verifies nothing.
 
@@ -60,9 +66,7 @@ def heads(store: StoreLike, *, agent: str | None = None) -> dict[str, Any]:
     return {"format": FORMAT, "taken_at": now(), "heads": entries}
 
 
-def read_expected(
-    given: HeadsLike, trust: Trust, agent: str | None
-) -> tuple[CheckedCheckpoint, ...]:
+def read_expected(given: HeadsLike, trust: Trust, agent: str | None) -> Expected:
     """Returns the heads of `agent`, or all. Raises `UsageError` unless trusted keys signed them.
 
     Checkpoints are made canonical again, so a file that was reformatted still works.
@@ -84,7 +88,8 @@ def read_expected(
                     check_checkpoint(Part(f"head {position}", signed=signed), trust, findings)
                 )
         for finding in findings:
-            raise UsageError(finding.message)
+            if finding.kind != "bad_signature":
+                raise UsageError(finding.message)
     except (DamagedError, ValueError, RecursionError) as error:
         raise UsageError(f"the expected heads cannot be used: {error}") from None
-    return tuple(filter(None, expected))
+    return Expected(list(filter(None, expected)), findings)

@@ -176,9 +176,7 @@ class Inspector:
     def _note_record(checked: CheckedRecord, result: Inspection) -> None:
         context, envelope = checked.record.context, checked.envelope
         for finding in checked.findings:
-            result.findings.keep(finding)
-            if checked.run_id is not None:
-                result.findings.count_against(checked.run_id, finding.verdict)
+            result.findings.keep_for(checked.run_id, finding)
         if checked.linkage:
             result.runs.add(checked)
             run_id, metadata = checked.linkage.root_run_id, checked.record.metadata

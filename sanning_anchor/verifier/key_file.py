@@ -8,7 +8,7 @@ from sanning_anchor.checks.trust import Trust, TrustedKey
 from sanning_anchor.errors import UsageError
 
 _MAX_BYTES = 16 * 2**20
-_PEM = re.compile(r"-----BEGIN [A-Z ]+-----[^-]*-----END [A-Z ]+-----")
+_PEM = re.compile(r"-----BEGIN [A-Z ]+-----[^-]*(?:-----END [A-Z ]+-----)?")
 _QUOTES = "\"'\u201c\u201d"
 _WORD = re.compile(
     r"\"[^\"]*\"|\u201c[^\u201d]*\u201d|'[^']*'|#.*|(?:agent|name|from|until)[=:]|\S+", re.I

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Literal, TypedDict, Unpack
 
 from sanning_anchor._support.user_input import read_bytes
-from sanning_anchor.checks.checkpoints import CheckedCheckpoint
 from sanning_anchor.checks.trust import KeyLike, Trust
 from sanning_anchor.errors import UsageError
 from sanning_anchor.plugins.loading import Location
@@ -16,7 +15,7 @@ from sanning_anchor.plugins.protocols import ChainStore, Depth, Selection
 from sanning_anchor.reading.spreading import Spread
 from sanning_anchor.storage.opening import Progress
 from sanning_anchor.verifier.filters import Filters
-from sanning_anchor.verifier.heads import HeadsLike, read_expected
+from sanning_anchor.verifier.heads import Expected, HeadsLike, read_expected
 
 Keys = KeyLike | Iterable[KeyLike]
 
@@ -50,7 +49,7 @@ class Request:
     filters: Filters
     extent: Extent
     spread: Spread
-    expected: tuple[CheckedCheckpoint, ...] | None = None
+    expected: Expected | None = None
     chain_store: Location | ChainStore | None = None
     witness_roots: bytes | None = None
     environment: str | None = None

@@ -160,10 +160,10 @@ class Searcher:
     ) -> dict[str, Sighting]:
         """The picked runs that a batch's index names, though it may hold no record of them."""
         checkpoint, named = batch.checkpoint, {}
-        if self.selection.runs and self.selection.case is None:
+        if self.names is not None or (self.selection.runs and self.selection.case is None):
             # Its records may have been changed to name another run.
             for run_id in batch.index.runs:
-                if self._is_picked(run_id, checkpoint.agent_id, None, False):
+                if self._is_picked(run_id, checkpoint.agent_id, self.selection.case, False):
                     span = checkpoint.interval_start, checkpoint.interval_end
                     named[run_id] = Sighting(*span, False, [address])
         for event_id, owner in zip(checkpoint.lost, batch.index.lost_by, strict=False):

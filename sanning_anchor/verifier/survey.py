@@ -162,16 +162,22 @@ class Survey:
 
         A head from before the period, or before `after`, applies only if its writer is followed.
         """
-        start, applying = max(self._period.start or "", after or ""), set()
-        for head in self._request.expected or ():
+        expected, start = self._request.expected, max(self._period.start or "", after or "")
+        if expected is None:
+            return set()
+        self._findings.merge(expected.findings)
+        applying = set()
+        for head in expected.heads:
             checkpoint, known = head.checkpoint, self.writers.by_id.get(head.checkpoint.writer)
             if head.mark.time >= start or (known and self._is_needed(known)):
                 writer = self.writers.writer(checkpoint.writer, checkpoint.agent_id)
                 writer.lease = writer.lease or checkpoint.lease
                 self.writers.promise(writer, head.mark, "the expected heads")
                 applying.add(writer.id)
-        if self._request.expected is not None and not applying:
+        if not (applying or expected.findings):
             raise UsageError("none of the expected heads is of this agent and period")
+        if self._request.extent == "writers" and self._request.state is None:
+            self.writers.excuse_only_as_of(expected.heads)
         return applying
 
     def span_of(self, writer: Writer) -> Span:
@@ -240,7 +246,7 @@ class Survey:
                 findings.add(
                     "no_chain_store", _NO_CHAIN_STORE[writer.chain_store].format(writer.agent_id)
                 )
-            if allows_work and writers.is_at_work(writer):
+            if allows_work and writers.is_excused(writer):
                 at_work.append(writer)
             elif writer.closed or writer.id not in settled:
                 writers.check_end(writer)

@@ -5,7 +5,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from sanning_anchor import Filters, TrustedKey, UsageError, bundle, export, read_key_file, verify
+from sanning_anchor import (
+    Filters,
+    TrustedKey,
+    UsageError,
+    bundle,
+    export,
+    read_key_file,
+    runs,
+    verify,
+)
 from sanning_anchor.formats.times import format_time
 from sanning_anchor.testing import MemoryStore
 from tests.audit.forging import read_zip, repacked, write_zip
@@ -32,7 +41,10 @@ def rotated():
 def test_a_store_goes_on_under_a_new_key(rotated):
     store, _ = rotated
     assert verify(store, [KEY, OTHER_KEY]).keys == sorted([KEY, OTHER_KEY])
-    assert judged(store, [KEY, OTHER_KEY]) == judged(store, OTHER_KEY, case="new") == VERIFIED
+    assert judged(store, [KEY, OTHER_KEY]) == VERIFIED
+    assert judged(store, [KEY, OTHER_KEY], case="new") == VERIFIED
+    # The old key's writer could have held the case, and a stranger could have signed it anew.
+    assert judged(store, OTHER_KEY, case="new") == ("failed", {"untrusted_key"})
     assert judged(store, KEY) == judged(store, OTHER_KEY) == ("failed", {"untrusted_key"})
 
 
@@ -51,7 +63,8 @@ def test_a_key_counts_only_within_its_bounds(rotated, tmp_path):
         run = whole_run(retired, "after")
     for selection in ({}, {"run": run.id}):
         assert judged(store, read_key_file(path), **selection) == ("failed", {"untrusted_key"})
-    assert judged(store, read_key_file(path), case="old") == VERIFIED
+    (old,) = runs(store, Filters(case="old")).runs
+    assert judged(store, read_key_file(path), run=old.run_id) == VERIFIED
 
 
 @pytest.mark.parametrize(
@@ -67,7 +80,7 @@ def test_a_key_counts_only_within_its_bounds(rotated, tmp_path):
         (f"{KEY} before 2027-01-01", "line 1"),
         (f"{KEY} from 2027-02-01 until 2027-01-01", "before its 'from'"),
         (f"{KEY} until 2027-01-01 until 2028-01-01", "twice"),
-        ("-----BEGIN PRIVATE KEY-----", "is PEM"),
+        ("-----BEGIN PRIVATE KEY-----", "is a private key"),
     ],
 )
 def test_a_key_file_that_could_be_misread_is_refused(tmp_path, line, words):

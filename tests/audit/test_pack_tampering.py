@@ -88,11 +88,11 @@ def test_a_changed_byte_of_the_zip_fails_or_changes_no_evidence(files, tmp_path)
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_removing_any_file_but_the_report_or_a_kept_file_fails(files, tmp_path, form):
-    for number, (name, data) in enumerate(files.items()):
+def test_removing_any_file_but_the_report_fails(files, tmp_path, form):
+    for number, name in enumerate(files):
         (folder := tmp_path / str(number)).mkdir()
         rest = {other: each for other, each in files.items() if other != name}
-        optional = name == "report.html" or data.startswith(b"%PDF")
+        optional = name == "report.html"
         assert judged(FORMS[form](folder, rest))[0] == ("verified" if optional else "failed"), name
 
 

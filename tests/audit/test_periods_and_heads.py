@@ -7,7 +7,7 @@ import pytest
 
 from sanning_anchor import Filters, UsageError, heads, runs, verify
 from sanning_anchor.testing import MemoryStore
-from tests.audit.forging import batches_of
+from tests.audit.forging import batches_of, rewrite
 from tests.audit.scenes import (
     OTHER_KEY,
     OTHER_SIGNER,
@@ -54,9 +54,7 @@ def test_from_excuses_what_has_expired(eras):
     assert judged(store)[0] == judged(store, run=across)[0] == "failed"
     for more in ({}, {"expect": expected}, {"run": across}, {"case": "across"}, {"case": "late"}):
         assert judged(store, start=moment, **more) == VERIFIED, more
-    assert (
-        "1 run(s) reach beyond what was judged." in verify(store, KEY, Filters(start=moment)).notes
-    )
+    assert "1 run(s) began earlier" in verify(store, KEY, Filters(start=moment)).summary
 
 
 @pytest.mark.parametrize("which", ["across", "late"])
@@ -65,12 +63,15 @@ def test_from_excuses_nothing_that_came_after(eras, which):
     expire(store, moment)
     del store.objects.data[batches_of(store, across if which == "across" else late)[0][0]]
     assert "missing_batch" in judged(store, start=moment)[1]
-    assert judged(store, start=moment, case=which) == ("failed", {"missing_record"})
+    assert judged(store, start=moment, case=which) == ("failed", {"missing_batch"})
+    run = across if which == "across" else late
+    assert judged(store, start=moment, run=run)[0] == "failed"
 
 
 def test_to_leaves_out_what_came_later_but_not_a_cut_end(eras):
     store, moment, across, late = eras
-    store.objects.data[batches_of(store, late)[1][0]] = b"rubbish"
+    key, batch = batches_of(store, late)[1]
+    rewrite(store, key, batch, entries=[])
     result = verify(store, KEY, Filters(end=moment))
     assert (result.verdict, result.records) == ("verified", 7 + 1 + 7 + 1)
     del store.objects.data[batches_of(clone(store), across)[0][0]]
@@ -196,8 +197,7 @@ def test_heads_that_cannot_vouch_are_refused(store, scene, tmp_path):
         (tmp_path / "heads.json").write_text(text)
         with pytest.raises(UsageError, match="heads cannot be used"):
             verify(store, KEY, expect=tmp_path / "heads.json")
-    with pytest.raises(UsageError, match="whole store"):
-        judged(store, run=scene.runs[0], expect=expected)
+    assert judged(store, run=scene.runs[0], expect=expected) == VERIFIED
     expected["heads"][0]["checkpoint"]["batch"] -= 1
     assert judged(store, expect=expected) == ("failed", {"bad_signature"})
 
@@ -209,8 +209,8 @@ def test_a_separate_chain_store_catches_a_store_rolled_back():
             anchorer.anchor(b"payout", chain="ledger")
             backups.append(clone(store))
         backups.append(clone(store))
-    assert judged(store, chain_store=chains) == judged(backups[1]) == VERIFIED
-    assert any("was not given" in note for note in verify(store, KEY).notes)
+    assert judged(store, chain_store=chains) == VERIFIED
+    assert judged(store) == judged(backups[1]) == ("incomplete", {"no_chain_store"})
     for backup in backups[:3]:
         assert "rolled_back" in judged(backup, chain_store=chains)[1]
     for key in keys_of(chains, "chains/"):

@@ -124,12 +124,12 @@ def test_an_envelope_with_a_repeated_key(plain):
     ("marker", "layout"),
     [
         ("sanning-logstore.json", "sanning.logstore/v2"),
-        ("sanning-anchor.json", "sanning-anchor.store/v2"),
+        ("sanning-anchor.json", "sanning-anchor.store/v3"),
     ],
 )
 def test_a_newer_layout_is_refused(store, read, marker, layout):
     store.objects.data[marker] = json.dumps({"layout": layout}).encode()
-    with pytest.raises(StoreError, match="version 2"):
+    with pytest.raises(StoreError, match=f"version {layout[-1]}, and"):
         read(store)
 
 

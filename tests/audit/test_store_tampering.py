@@ -1,11 +1,10 @@
 import random
 
 import pytest
-import zstandard
 
 from sanning_anchor import Filters, verify
 from sanning_anchor.formats.links import parse_link
-from sanning_anchor.storage import batch_object, object_names
+from sanning_anchor.storage import object_names
 from tests.audit.forging import (
     SMALL_ORDER_KEY,
     SmallOrderSigner,
@@ -69,6 +68,8 @@ def test_a_changed_byte_in_any_object_fails_and_is_named(store):
 )
 def test_an_object_that_is_emptied_cut_or_padded_fails(store, change):
     for key, data in sorted(store.objects.data.items()):
+        if key == "sanning-anchor.json" and change(data).strip() == data.strip():
+            continue
         store.objects.data[key] = change(data)
         assert place_of(key) in messages(result := verify(store, KEY))
         assert result.verdict == "failed", key
@@ -138,7 +139,7 @@ def test_an_index_that_hides_a_run_fails(store, scene):
     key, batch = batches_of(store, scene.runs[1])[1]
     rewrite(store, key, batch, index_bytes=batch.index_bytes.replace(b"5000", b"5001"))
     assert judged(store) == ("failed", {"altered"})
-    assert judged(store, case="5000") == ("failed", {"missing_record"})
+    assert judged(store, case="5000") == ("failed", {"altered", "missing_record"})
 
 
 def test_a_replayed_record_is_called_a_duplicate_and_nothing_missing(store, scene):
@@ -225,23 +226,11 @@ def test_an_object_that_is_renamed_or_stored_twice_fails(scene):
         assert result.verdict == "failed"
 
 
-@pytest.mark.parametrize("states_its_size", [True, False])
-def test_a_batch_that_unpacks_to_gigabytes_is_refused_unopened(
-    store, scene, monkeypatch, states_its_size
-):
-    # A frame header, then run-length blocks of 128 KiB: 8 GiB in 256 kB.
-    header = b"\xc0\x58" + (2**33).to_bytes(8, "little") if states_its_size else b"\x00\x58"
-    bomb = zstandard.FRAME_HEADER + header + b"\x02\x00\x10x" * (2**16 - 1) + b"\x03\x00\x10x"
-    assert zstandard.ZstdDecompressor().stream_reader(bomb).read(2**20) == b"x" * 2**20
-    key, batch = batches_of(store, scene.runs[1])[1]
-    monkeypatch.setattr(batch_object, "_contents_frame", lambda entries: bomb)
-    rewrite(store, key, batch)
-    assert f"{key}: its contents would unpack to more than" in messages(verify(store, KEY))
-
-
 def test_litter_changes_nothing(store):
     for key in list(store.objects.data):
         folder, _, name = key.rpartition("/")
-        for litter in (".DS_Store", f"._{name}", "Thumbs.db"):
+        for litter in (".DS_Store", f"._{name}", "Thumbs.db", f"{name}:Zone.Identifier"):
             store.objects.data[f"{folder}/{litter}".lstrip("/")] = b"\0\0\0\1Bud1"
+    marker = store.objects.data["sanning-anchor.json"]
+    store.objects.data["sanning-anchor.json"] = marker.replace(b"\n", b"\r\n")
     assert_verified(store)

@@ -153,10 +153,19 @@ def _rows(url):
         given = {"repeats": 1, "workload": workload, "url": url}
         names = ["ours", "ours, waiting", "langsmith"]
         ours = measure(OURS, "tracers.added", tracers=names, **given)
-        langfuse = measure(LANGFUSE, "tracers.added", tracers=[LANGFUSE], turns=3, **given)[LANGFUSE]
+        langfuse = measure(LANGFUSE, "tracers.added", tracers=[LANGFUSE], turns=3, **given)[
+            LANGFUSE
+        ]
         for name, label in zip(names, ("a shared handler", "a handler that waits"), strict=False):
             ratios = (times(peer / ours[name]) for peer in (ours["langsmith"], langfuse))
-            yield f"{workload}, {label}", ours["bare"], ours[name], ours["langsmith"], langfuse, *ratios
+            yield (
+                f"{workload}, {label}",
+                ours["bare"],
+                ours[name],
+                ours["langsmith"],
+                langfuse,
+                *ratios,
+            )
 
 
 def tracers():

@@ -111,8 +111,8 @@ def test_heads_and_a_chain_store_catch_a_roll_back(tmp_path):
         whole_run(anchorer)
     heads.write_text(cli("heads", store).stdout)
     assert cli_json("heads", store)[1]["heads"]
-    assert cli("verify", backup, "--key", KEY).returncode == 0
-    for outside in (("--expect", heads), ("--chain-store", chains)):
-        assert cli("verify", store, "--key", KEY, *outside).returncode == 0
+    assert cli("verify", backup, "--key", KEY).returncode == 3
+    for outside, intact in ((("--expect", heads), 3), (("--chain-store", chains), 0)):
+        assert cli("verify", store, "--key", KEY, *outside).returncode == intact
         done = cli("verify", backup, "--key", KEY, *outside)
         assert (done.returncode, "rolled_back" in done.stdout) == (1, True)
