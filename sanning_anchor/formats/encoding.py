@@ -114,6 +114,9 @@ class Encoder:
             is_new = stream_id not in self._open_runs
             key = self._key_for(stream_id, ends, new_keys)
             stream = self._streams.take(stream_id)
+            if is_new:
+                # A run that was forgotten gets a new key, and a stream has only one.
+                stream = None
             least = _WORTH_A_STREAM_AT_ONCE_BYTES if is_new else _WORTH_A_STREAM_BYTES
             if not (stream or ends) and (key or sum(lengths) >= least):
                 stream = _Stream(number) if self._has_room(max(lengths), now) else None
