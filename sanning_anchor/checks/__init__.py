@@ -10,4 +10,5 @@
 8. `references`: a record that follows another commits to that very record.
 9. `timestamps`: by when each run existed.
 10. `packs`: a pack's seal, inclusion proofs and declaration.
+11. `erasures`: a key is gone only by a signed erasure, and stays gone.
 """

@@ -6,6 +6,8 @@ from sanning_anchor.checks.trust import Trust
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.links import (
     Acknowledgement,
+    Erasure,
+    Hold,
     Statement,
     WriterLink,
     is_parked,
@@ -35,7 +37,7 @@ def check_link(link: Link, trust: Trust, findings: Findings) -> Statement | None
         findings.add("altered", f"{name}: it was signed for another place")
         return None
     if objection := trust.objection(key, statement.agent_id, statement.time):
-        if isinstance(statement, Acknowledgement):
+        if isinstance(statement, Acknowledgement | Erasure | Hold):
             # An operator may hold a key that this auditor does not know. It then settles nothing.
             return None
         findings.add("untrusted_key", objection)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from sanning_anchor.checks.checkpoints import Author, CheckedCheckpoint, signature_failure
+from sanning_anchor.checks.erasures import CheckedErasure, ContentKey, finding_about
 from sanning_anchor.checks.findings import Finding, Findings, Verdict, worst
 from sanning_anchor.checks.part import Parsed, Part
 from sanning_anchor.checks.trust import Trust
@@ -18,10 +19,22 @@ from sanning_anchor.formats.record import GENESIS, Record
 from sanning_anchor.formats.steps import Linkage, event_of
 
 ContentState = Literal[
-    "matches", "altered", "missing", "not_kept", "not_read", "base_missing", "encrypted"
+    "matches",
+    "altered",
+    "missing",
+    "not_kept",
+    "not_read",
+    "base_missing",
+    "encrypted",
+    "key_missing",
+    "erased",
+    "withheld",
 ]
 """`not_kept`: a file of which only the hash was recorded. `not_read`: contents were not asked for.
-`base_missing`: it continues from an earlier batch that is gone."""
+`base_missing`: it continues from an earlier batch that is gone. `encrypted`: no key store was
+given. `key_missing`: the key store has no key that opens it, and no erasure explains that."""
+
+_WITHHELD = Finding("withheld", "contents were left out of the pack; --allow-withheld accepts that")
 
 
 class CheckedRecord(NamedTuple):
@@ -42,6 +55,8 @@ class CheckedRecord(NamedTuple):
     neighbours: Sequence[Entry]
     """The entries under that checkpoint, among which this one is at `position`."""
     position: int
+    erasure: CheckedErasure | None = None
+    """The erasure that names its content's key. `content_state` says if it took effect."""
 
     @property
     def run_id(self) -> str | None:
@@ -77,6 +92,7 @@ class RecordRules:
     checks_signatures: bool = True
     delegations: Mapping[str, CheckedCheckpoint] = field(default_factory=dict)
     """For the plain layout, a checkpoint with the certificate of each delegated key."""
+    allows_withheld: bool = False
 
     def check(
         self,
@@ -86,11 +102,12 @@ class RecordRules:
         content: bytes | Hidden | None,
         checked: CheckedCheckpoint | None,
         known: Sequence[Finding],
+        key: ContentKey | None = None,
     ) -> CheckedRecord:
         """`checked` is the part's checkpoint, and `known` what was found in the part so far."""
         entry, envelope, _, record, linkage = parsed
         author, faults = self._check_envelope(parsed, checked)
-        state, fault = _check_content(part, position, record, content)
+        state, fault = _check_content(part, position, record, content, key)
         if fault:
             faults.append(fault)
         if not linkage and record.context.chain_key is None and record.previous_hash != GENESIS:
@@ -107,6 +124,12 @@ class RecordRules:
                 f"{author.agent_id} signed records as {author.environment}, not {self.environment}"
             )
             found.append(Finding("wrong_environment", text))
+        if key and (finding := finding_about(key)):
+            found.append(finding)
+        if state == "key_missing":
+            found.append(_missing_key(parsed))
+        elif state == "withheld" and not self.allows_withheld:
+            found.append(_WITHHELD)
         if known:
             found += (
                 each
@@ -126,6 +149,7 @@ class RecordRules:
             checked,
             part.entries,
             position,
+            key.erasure if key else None,
         )
 
     def _check_envelope(
@@ -152,8 +176,22 @@ class RecordRules:
         return author, faults
 
 
+def _missing_key(parsed: Parsed) -> Finding:
+    """One for each run, and not for each of its records."""
+    event_id = None if parsed.run_id else parsed.envelope.event_id
+    message = (
+        f"the key store has no key that opens {f'event {event_id}' if event_id else 'the run'}, "
+        "and no erasure under a key that was given explains that"
+    )
+    return Finding("missing_key", message, parsed.run_id, event_id)
+
+
 def _check_content(
-    part: Part, position: int, record: Record, content: bytes | Hidden | None
+    part: Part,
+    position: int,
+    record: Record,
+    content: bytes | Hidden | None,
+    key: ContentKey | None,
 ) -> tuple[ContentState, tuple[str, str] | None]:
     signed = record.event
     if isinstance(content, bytes):
@@ -170,6 +208,14 @@ def _check_content(
         return "not_kept", None
     if content.reason == "damaged":
         return "altered", ("altered", f"its content cannot be read: {content.detail}")
-    if content.reason in ("base_missing", "encrypted"):
+    is_gone = content.reason in ("key_missing", "erased")
+    if key and not key.is_in_key_store and (is_gone or key.erasure.done):
+        return "erased", None
+    if content.reason == "erased":
+        message = "its content is missing, and no erasure under a key that was given names it"
+        return "missing", ("missing_content", message)
+    if content.reason in ("key_missing", "wrong_key"):
+        return "key_missing", None
+    if content.reason in ("base_missing", "encrypted", "withheld"):
         return content.reason, None
     return "not_read", None

@@ -60,12 +60,18 @@ def verify(
     return EXIT_CODES[result.verdict]
 
 
-@click.command()
+@click.command(cls=options.SeveralValues)
 @click.argument("store")
 @click.option("--out", required=True, metavar="PACK.zip", help="The pack to write.")
 @options.filters
 @options.trust
 @click.option("--signer", metavar="URL", help="Sign which runs were selected, and how.")
+@click.option(
+    "--withhold",
+    multiple=True,
+    metavar="WHAT...",
+    help="Contents to leave out: all; chain, model, tool, retriever, file or record; or event ids.",
+)
 @options.jobs
 @options.as_json
 def bundle(store: str, out: str, as_json: bool, **given: Any) -> int:

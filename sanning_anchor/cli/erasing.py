@@ -19,20 +19,6 @@ _reason = click.option(
 )
 
 
-class _SeveralIds(click.Command):
-    """Takes `--case A B` as `--case A --case B`, once the store has been given."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        store_is_first = bool(args) and not args[0].startswith("-")
-        for argument in args:
-            flag = spread[-2] if len(spread) > 1 else ""
-            if store_is_first and flag in ("--case", "--run") and not argument.startswith("-"):
-                spread.append(flag)
-            spread.append(argument)
-        return super().parse_args(ctx, spread)
-
-
 def _list(title: str, lines: list[str], colour: str | None = None) -> None:
     if lines:
         say(f"{title} ({len(lines):,}):", colour)
@@ -57,7 +43,7 @@ def _print(result: "Erased") -> None:
         say(f"Auditors must trust the key {result.public_key} for {', '.join(result.agents)}.")
 
 
-@click.command(cls=_SeveralIds)
+@click.command(cls=options.SeveralValues)
 @click.argument("store")
 @click.option("--case", "cases", multiple=True, metavar="ID...", help="The cases to erase.")
 @click.option("--run", "runs", multiple=True, metavar="RUN...", help="Runs, or loose records.")
@@ -81,7 +67,7 @@ def erase(as_json: bool, **given: Any) -> int:
     return int(not result.complete)
 
 
-@click.command(cls=_SeveralIds)
+@click.command(cls=options.SeveralValues)
 @click.argument("store")
 @click.option("--case", "cases", multiple=True, required=True, metavar="ID...", help="The cases.")
 @_signer

@@ -32,6 +32,21 @@ _FILTERS = {
 }
 
 
+class SeveralValues(click.Command):
+    """After the store, takes `--case A B` as `--case A --case B`, for any repeatable option."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        repeatable = {flag for each in self.params if each.multiple for flag in each.opts}
+        if not args or args[0].startswith("-"):
+            repeatable.clear()
+        spread: list[str] = []
+        for argument in args:
+            if len(spread) > 1 and spread[-2] in repeatable and not argument.startswith("-"):
+                spread.append(spread[-2])
+            spread.append(argument)
+        return super().parse_args(ctx, spread)
+
+
 def filters(command: Command) -> Command:
     """Passes `filters`."""
 
@@ -92,6 +107,10 @@ def trust(command: Command) -> Command:
         click.option(
             "--witness-root", metavar="FILE", help="The timestamp authority's root certificate."
         ),
+        click.option(
+            "--allow-withheld", is_flag=True, help="Accept a pack that withholds contents."
+        ),
+        click.option("--key-store", metavar="URL", help="Opens encrypted contents."),
         chain_store,
         click.option(
             "--expect", metavar="FILE", help="Heads taken earlier, which must still be there."

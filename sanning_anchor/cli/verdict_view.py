@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 
 from sanning_anchor.cli.terminal import COLOURS, counted, say
-from sanning_anchor.verifier.verification import OutsideReference, Signatory, Verification
+from sanning_anchor.verifier.verification import (
+    OutsideReference,
+    Signatory,
+    SignedErasure,
+    Verification,
+)
 
 _MAX_LINES = 50
 
@@ -32,6 +37,15 @@ def _signed(signer: Signatory) -> str:
     return f"signed for {signer.agent_id} by: {key}"
 
 
+def _erased(erasure: SignedErasure) -> str:
+    runs = erasure.runs
+    what = runs[0] if len(runs) == 1 else f"{len(runs):,} runs and records"
+    what += f" of case {erasure.case_id}" if erasure.case_id else ""
+    verb = "erased" if erasure.done else "began to erase"
+    signed = f"for {erasure.agent_id} at {erasure.time}, by {erasure.key}"
+    return f"{verb} {what} {signed}: {erasure.reason}"
+
+
 def _outside(link: OutsideReference) -> str:
     subject = f"run {link.run_id}" if link.run_id else f"event {link.event_id}"
     if link.follows_run_id is None:
@@ -58,6 +72,7 @@ def print_verification(result: Verification) -> None:
             for each in result.acknowledged
         ]
     )
+    _print_lines([(_erased(each), None) for each in result.erasures])
     if result.checked_references:
         say(f"  {counted(result.checked_references, 'link')} to earlier runs checked")
     _print_lines([(_outside(each), None) for each in result.outside_references])

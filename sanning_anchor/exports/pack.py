@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from sanning_anchor.checks.trust import KeyLike
 from sanning_anchor.errors import DamagedError, NoMatchError, UsageError
 from sanning_anchor.exports.pack_writer import PackWriter
 from sanning_anchor.exports.report import render_report
+from sanning_anchor.exports.withholding import Withholding
 from sanning_anchor.formats import pack
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
@@ -19,6 +21,7 @@ from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import Signer
 from sanning_anchor.recorder.key import Key
 from sanning_anchor.storage.opening import StoreLike
+from sanning_anchor.verifier.conclusion import WHEN_MADE
 from sanning_anchor.verifier.examination import examine
 from sanning_anchor.verifier.filters import EVERYTHING, Filters
 from sanning_anchor.verifier.request import Keys, Options, Request
@@ -44,6 +47,7 @@ def bundle(
     *,
     keys: Keys = (),
     signer: Signer | loading.Location | None = None,
+    withhold: str | Iterable[str] = (),
     **options: Unpack[Options],
 ) -> Bundled:
     """Writes a pack of the matching runs, with a report.
@@ -52,14 +56,16 @@ def bundle(
         keys: With keys, the result also says whether any matching run is missing from the store.
         signer: Signs a declaration of the selection and of the runs in the pack. Without `keys`,
             its own key is the one that is trusted.
+        withhold: Contents to leave out of the pack and its report: `all`, kinds or event ids.
         options: As for `verify`.
 
     Raises:
-        UsageError: Nothing matches, or the pack would pass a limit.
+        UsageError: Nothing matches, the pack would pass a limit, or contents are encrypted and
+            there is no `key_store`.
         DamagedError: No keys were given, and part of the selection cannot be read.
     """
     trusted = [keys] if isinstance(keys, KeyLike) else list(keys)
-    target = checked_output(out, b"PK")
+    target, withholding = checked_output(out, b"PK"), Withholding(withhold)
     with ExitStack() as stack:
         key = None
         if signer is not None:
@@ -72,7 +78,7 @@ def bundle(
         )
         try:
             with writing(target) as temporary:
-                of_store = _write_records(store, request, temporary, key)
+                of_store = _write_records(store, request, temporary, key, withholding)
                 of_pack = _add_report(temporary, request, target.name)
                 if of_store.verdict == "failed" and of_pack.verdict != "failed":
                     raise _WouldHideFailure
@@ -85,7 +91,11 @@ def bundle(
         if each.kind not in {known.kind for known in of_store.findings}
     ]
     more = [each for each in more if each.kind != "declared_incomplete"]
-    limits = [each for each in of_pack.limits if each not in of_store.limits and not key]
+    limits = [
+        each
+        for each in of_pack.limits
+        if each not in of_store.limits and not each.startswith(WHEN_MADE)
+    ]
     return _result(
         replace(of_store, findings=of_store.findings + more, limits=of_store.limits + limits),
         written=True,
@@ -101,9 +111,11 @@ def _archive(path: Path, mode: Literal["w", "a"]) -> zipfile.ZipFile:
     return zipfile.ZipFile(path, mode, zipfile.ZIP_DEFLATED, compresslevel=1)
 
 
-def _write_records(store: StoreLike, request: Request, path: Path, key: Key | None) -> Verification:
+def _write_records(
+    store: StoreLike, request: Request, path: Path, key: Key | None, withholding: Withholding
+) -> Verification:
     with _archive(path, "w") as archive:
-        writer = PackWriter(archive)
+        writer = PackWriter(archive, withholding)
         # The digest holds the open zip, so it cannot be pickled and runs in this process.
         examined = examine(
             store,
@@ -118,6 +130,7 @@ def _write_records(store: StoreLike, request: Request, path: Path, key: Key | No
                 raise DamagedError(f"{finding.message}; a pack would hide that, so none was made")
         if not verification.records and verification.verdict != "failed":
             raise NoMatchError("no record to pack matches the selection")
+        withholding.require_all_found()
         writer.add_stamps((each.signed for each in examined.proofs), examined.timestamps)
         writer.body.period_start = request.selection.start
         if key and verification.verdict != "failed":
@@ -153,6 +166,7 @@ def _add_report(path: Path, request: Request, pack_name: str) -> Verification:
         request.spread,
         witness_roots=request.witness_roots,
         environment=request.environment,
+        allows_withheld=request.allows_withheld,
     )
     verification, report = render_report(path, of_pack, pack_name)
     with _archive(path, "a") as archive:

@@ -11,6 +11,7 @@ from nacl.signing import SigningKey
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.checks.timestamps import Timestamps
 from sanning_anchor.errors import UsageError
+from sanning_anchor.exports.withholding import Withholding
 from sanning_anchor.formats import pack
 from sanning_anchor.formats.batch import Entry
 from sanning_anchor.formats.canonical import (
@@ -37,7 +38,9 @@ def _too_large(limit: str) -> UsageError:
 class PackWriter:
     """Raises `UsageError` as soon as the pack passes a limit."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
+    def __init__(self, archive: zipfile.ZipFile, withholding: Withholding) -> None:
+        self._withholding = withholding
+        self._erasures: set[bytes] = set()
         self._archive = archive
         self._room = pack.MAX_PACK_BYTES - _REPORT_ALLOWANCE_BYTES
         self._without_checkpoint: list[CheckedRecord] = []
@@ -55,11 +58,7 @@ class PackWriter:
         for checked in records:
             if len(self.body.events) + len(self._without_checkpoint) >= MAX_RECORDS:
                 raise _too_large(f"{MAX_RECORDS:,} records")
-            event_id = checked.envelope.event_id
-            if checked.content is not None:
-                self._write(pack.log_name(event_id), checked.content)
-            elif checked.content_state not in ("not_kept", "missing", "altered"):
-                self.body.absent[event_id] = checked.content_state
+            self._add_content(checked)
             if checked.checkpoint is None:
                 entry = checked.entry._replace(content=None)
                 self._without_checkpoint.append(
@@ -73,6 +72,23 @@ class PackWriter:
                 )
             leaf = checked.entry.envelope, checked.position, len(checked.neighbours)
             self._add_event(checked, self._tree[1], *leaf, checked.checkpoint.mark.hash)
+
+    def _add_content(self, checked: CheckedRecord) -> None:
+        event_id, state = checked.envelope.event_id, checked.content_state
+        if self._withholding.covers(checked) and state in ("matches", "encrypted"):
+            self.body.absent[event_id] = "withheld"
+        elif checked.content is not None:
+            self._write(pack.log_name(event_id), checked.content)
+        elif state == "encrypted":
+            raise UsageError(
+                "contents are encrypted: give --key-store to pack them, "
+                "or --withhold all to leave them out"
+            )
+        elif state in ("base_missing", "erased"):
+            self.body.absent[event_id] = state
+            if checked.erasure and checked.erasure.link not in self._erasures:
+                self._erasures.add(checked.erasure.link)
+                self.body.erasures.append(checked.erasure.link.decode())
 
     def _add_event(
         self,

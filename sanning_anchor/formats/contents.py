@@ -29,9 +29,18 @@ class Hidden(NamedTuple):
     Unless it is `damaged`, its stored bytes match the hash in the index.
     """
 
-    reason: Literal["skipped", "base_missing", "damaged", "encrypted", "key_missing", "wrong_key"]
+    reason: Literal[
+        "skipped",
+        "base_missing",
+        "damaged",
+        "encrypted",
+        "key_missing",
+        "wrong_key",
+        "erased",
+        "withheld",
+    ]
     """`base_missing`: it builds on an earlier batch that was not decoded. `encrypted`: the decoder
-    has no key store. `key_missing`: the key store lacks its key."""
+    has no key store. `key_missing`: the key store lacks its key. The last two are a pack's word."""
     detail: str = ""
     key: str | None = None
     """The name of its key, if it is encrypted."""
@@ -68,14 +77,12 @@ def _decompressor() -> zstandard.ZstdDecompressor:
     return zstandard.ZstdDecompressor(max_window_size=WINDOW_BYTES)
 
 
-def key_name(batch: Batch, piece: Piece) -> str | None:
+def key_name(batch: Batch, piece: Piece) -> KeyName | None:
     """The name of the key that encrypts a piece of this batch, if one does."""
     if piece.key is None:
         return None
     checkpoint = batch.checkpoint
-    return str(
-        KeyName.of(piece.case_id, piece.owner, checkpoint.agent_id, checkpoint.writer, piece.key)
-    )
+    return KeyName.of(piece.case_id, piece.owner, checkpoint.agent_id, checkpoint.writer, piece.key)
 
 
 class Decoder:
@@ -110,7 +117,7 @@ class Decoder:
         stream = self._streams.take(stream_id)
         if stream and stream.last_batch != piece.base:
             stream = None
-        name = key_name(batch, piece)
+        name = None if piece.key is None else str(key_name(batch, piece))
 
         stored, *others = (batch.entries[at].content for at in piece.positions)
         if stored is None or sha256(stored) != piece.hash or others.count(None) != len(others):

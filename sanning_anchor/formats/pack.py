@@ -13,7 +13,8 @@ BUNDLE = "bundle.json"
 LOGS = "logs/"
 REPORT = "report.html"
 MAX_BUNDLE_BYTES = 256 * 2**20
-MAX_PACK_BYTES = 2**30
+MAX_PACK_BYTES = 64 * 2**30
+"""Unpacked. Contents are read one at a time, so this bounds only the time that a pack takes."""
 
 
 class AnchorRef(msgspec.Struct):
@@ -48,6 +49,8 @@ class Body(msgspec.Struct, omit_defaults=True):
     events: list[PackedEvent]
     absent: dict[str, str] = {}
     """Why a content that the store has is not in the pack, by event id."""
+    erasures: list[str] = []
+    """The signed links, as stored, that explain the contents which are absent as `erased`."""
     period_start: Time | None = None
     """The assembler's word that what lies before this time may have expired."""
     declaration: str | None = None

@@ -84,7 +84,7 @@ class Survey:
                 if checkpoint.lease:
                     stored.lease_end = max(stored.lease_end, checkpoint.lease.end)
                 if key := keys.get(at):
-                    stored.keys.add(key)
+                    stored.keys.add(str(key))
                 elif at not in not_kept:
                     stored.in_clear = True
 

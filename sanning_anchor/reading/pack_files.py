@@ -13,6 +13,7 @@ from pathlib import Path
 from sanning_anchor._support.user_input import local_path
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.pack import BUNDLE, LOGS, MAX_BUNDLE_BYTES, MAX_PACK_BYTES
+from sanning_anchor.formats.record import MAX_CONTENT_BYTES
 from sanning_anchor.storage import plain
 from sanning_anchor.storage.layout import BATCH_LAYOUT, PLAIN_LAYOUT
 from sanning_anchor.storage.object_names import BATCHES
@@ -42,6 +43,9 @@ class PackFiles:
     def __post_init__(self) -> None:
         if self.sizes[BUNDLE] > MAX_BUNDLE_BYTES:
             raise DamagedError(f"its {BUNDLE} is over the limit of {MAX_BUNDLE_BYTES >> 20} MiB")
+        for name, size in self.sizes.items():
+            if size > MAX_CONTENT_BYTES:
+                raise DamagedError(f"its {name} is over the limit of {MAX_CONTENT_BYTES >> 20} MiB")
 
 
 def _check_total(sizes: Iterator[int]) -> None:

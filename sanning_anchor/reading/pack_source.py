@@ -20,6 +20,10 @@ from sanning_anchor.formats.pack import BUNDLE, Bundle, PackedEvent, log_name
 from sanning_anchor.plugins.protocols import Depth, Selection
 from sanning_anchor.reading.pack_files import LOG_NAME, PackFiles
 
+_ABSENCES: dict[str | None, Hidden] = {
+    each.reason: each for each in (Hidden("base_missing"), Hidden("erased"), Hidden("withheld"))
+}
+
 
 class PackSource:
     """Raises `DamagedError` if `bundle.json` cannot be read."""
@@ -88,7 +92,7 @@ class PackSource:
                     yield self._files.read(name)
                 except DamagedError as error:
                     yield Hidden("damaged", str(error))
-            elif self.body.absent.get(event_id) == "base_missing":
-                yield Hidden("base_missing")
+            elif (reason := self.body.absent.get(event_id)) in _ABSENCES:
+                yield _ABSENCES[reason]
             else:
                 yield None

@@ -15,6 +15,7 @@ from sanning_anchor.verifier.verification import (
     AcknowledgedWriter,
     OutsideReference,
     Signatory,
+    SignedErasure,
     Verification,
 )
 
@@ -29,6 +30,7 @@ DECLARED_PACK = (
     "These runs are whole and signed by the keys given, "
     "and the pack holds all that its declaration lists for {}."
 )
+WHEN_MADE = "When it was made: "
 SINCE_LAST_PASS = (
     "All that is new since the last pass is whole and signed by the keys given, "
     "and the store was not rolled back."
@@ -105,6 +107,20 @@ def conclude(request: Request, evidence: Evidence, scope: Scope) -> Verification
             for author in sorted(tally.authors, key=lambda each: (each.agent_id, each))
         ],
         acknowledged=acknowledged,
+        erasures=[
+            SignedErasure(
+                each.case_id,
+                each.agent_id,
+                each.public_key,
+                each.time,
+                each.reason,
+                sorted(runs),
+                each.done,
+            )
+            for each, runs in sorted(
+                tally.erased.items(), key=lambda item: (item[0].time, item[0].link)
+            )
+        ],
         checked_references=len(evidence.followers) + len(resumes) - len(outside),
         outside_references=sorted(outside, key=lambda each: each.event_id),
         notes=[*notes, *scope.notes],
@@ -148,6 +164,8 @@ def _limits(evidence: Evidence, scope: Scope, acknowledged: int, outside: int) -
         "run(s) go on past what was judged": len({each.run_id for each in runs.going_on}),
         "content(s) continue from expired batches, and were not opened": contents["base_missing"],
         "content(s) are encrypted, and were not opened": contents["encrypted"],
+        "content(s) were erased": contents["erased"],
+        "content(s) were withheld from the pack": contents["withheld"],
         "file(s) are here as a hash only, without their bytes": contents["not_kept"]
         * scope.is_pack,
         "link(s) to an earlier run lead outside, and were not checked": outside,

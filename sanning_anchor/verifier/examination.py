@@ -12,12 +12,13 @@ from sanning_anchor.checks.checkpoints import CheckedCheckpoint
 from sanning_anchor.checks.findings import Finding
 from sanning_anchor.checks.timestamps import Timestamps
 from sanning_anchor.errors import DamagedError, UsageError
-from sanning_anchor.plugins.loading import chain_store_at
+from sanning_anchor.plugins.loading import chain_store_at, key_store_at
 from sanning_anchor.reading.pack_source import PackSource
 from sanning_anchor.reading.sources import open_trail
 from sanning_anchor.reading.spreading import Spread
 from sanning_anchor.storage.opening import StoreLike
 from sanning_anchor.verifier.conclusion import conclude
+from sanning_anchor.verifier.erasures import PackErasures, StoreErasures
 from sanning_anchor.verifier.evidence import Evidence
 from sanning_anchor.verifier.filters import EVERYTHING, Filters
 from sanning_anchor.verifier.inspection import Digest
@@ -69,12 +70,16 @@ def examine(
         if isinstance(source, PackSource):
             # A pack is already in this process's memory.
             here = replace(request, spread=Spread(1, None, request.spread.progress))
-            scope = examine_pack(source, Stream(source, here, evidence, digest, take))
+            carried = PackErasures(source.body.erasures, request.trust, evidence.findings)
+            scope = examine_pack(source, Stream(source, here, evidence, digest, take, carried))
             verification = conclude(request, evidence, scope)
         else:
             assert store is not None
             separate = stack.enter_context(chain_store_at(request.chain_store))
-            stream = Stream(source, request, evidence, digest, take)
+            keys = stack.enter_context(key_store_at(request.key_store))
+            chains = [each for each in (store.chains, separate) if each is not None]
+            erasures = StoreErasures(chains, keys, request.trust)
+            stream = Stream(source, request, evidence, digest, take, erasures, keys)
             examination = stack.enter_context(
                 closing(StoreExamination(source, store, separate, stream))
             )
@@ -105,8 +110,8 @@ def verify(
         trail: A store's path or URL, a store object, or a pack's path.
         keys: The public keys to trust.
         state: A file that remembers this pass, so that the next checks only what is new.
-        options: `expect`, `chain_store`, `witness_root`, `environment`, `jobs`, `executor` and
-            `progress`, as the command has them.
+        options: `expect`, `chain_store`, `key_store`, `allow_withheld`, `witness_root`,
+            `environment`, `jobs`, `executor` and `progress`, as the command has them.
 
     Raises:
         UsageError: An argument cannot be used, or there is nothing to check.

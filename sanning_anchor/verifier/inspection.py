@@ -8,6 +8,7 @@ from typing import Any
 
 from sanning_anchor.checks.absences import Loss
 from sanning_anchor.checks.checkpoints import Author, CheckedCheckpoint, check_part
+from sanning_anchor.checks.erasures import CheckedErasure
 from sanning_anchor.checks.event_ids import EventIds
 from sanning_anchor.checks.findings import Findings
 from sanning_anchor.checks.named_chains import NamedRecord
@@ -19,9 +20,10 @@ from sanning_anchor.checks.timestamps import Coverage
 from sanning_anchor.checks.writers import SeenBatch
 from sanning_anchor.formats.contents import Decoder, Hidden
 from sanning_anchor.formats.steps import pauses_of, resumes_of
-from sanning_anchor.plugins.protocols import Depth, Selection
+from sanning_anchor.plugins.protocols import Depth, KeyStore, Selection
 from sanning_anchor.reading.jobs import Job, read_parts
 from sanning_anchor.reading.sources import Source
+from sanning_anchor.verifier.erasures import Erasures
 
 Digest = Callable[[Iterator[CheckedRecord]], Any]
 """Makes something of one task's checked records. It runs in the worker, if it can be pickled."""
@@ -40,6 +42,8 @@ class Tally:
     content_states: Counter[str] = field(default_factory=Counter)
     """Of the contents that were not compared with their hash."""
     runs_missing_a_base: set[str] = field(default_factory=set)
+    erased: dict[CheckedErasure, set[str]] = field(default_factory=dict)
+    """The runs and loose records among these that each erasure names."""
 
     def add(self, checked: CheckedRecord) -> None:
         time = checked.envelope.signed_at
@@ -49,6 +53,9 @@ class Tally:
         self.authors.add(checked.author)
         if checked.findings and any(each.kind == "untrusted_key" for each in checked.findings):
             self.distrusted.add(checked.author)
+        if checked.erasure:
+            owner = checked.run_id or checked.envelope.event_id
+            self.erased.setdefault(checked.erasure, set()).add(owner)
         if checked.content_state != "matches":
             self.content_states[checked.content_state] += 1
             if checked.content_state == "base_missing":
@@ -62,6 +69,8 @@ class Tally:
         self.distrusted |= other.distrusted
         self.content_states += other.content_states
         self.runs_missing_a_base |= other.runs_missing_a_base
+        for erasure, owners in other.erased.items():
+            self.erased.setdefault(erasure, set()).update(owners)
 
 
 @dataclass
@@ -102,6 +111,8 @@ class Inspector:
     chosen: frozenset[str] | None
     """The run ids, and the event ids of loose records, to check. None checks whole batches."""
     keeps_checkpoints: bool
+    key_store: KeyStore | None
+    erasures: Erasures
     digest: Digest | None = None
 
     def __call__(self, jobs: list[Job]) -> Inspection:
@@ -113,11 +124,12 @@ class Inspector:
         return result
 
     def _records(self, jobs: list[Job], result: Inspection) -> Iterator[CheckedRecord]:
-        decoder, writer = Decoder(), None
+        find_key = None if self.key_store is None else self.key_store.get
+        decoder, writer = Decoder(find_key), None
         needed = (job for job in jobs if job.purpose != "lead_in" or self.depth == Depth.CONTENTS)
         for job, part in read_parts(self.source, needed, self.depth, self.selection):
             if part.writer != writer:
-                decoder, writer = Decoder(), part.writer
+                decoder, writer = Decoder(find_key), part.writer
             if job.purpose == "lead_in":
                 deque(self._contents(part, decoder), maxlen=0)
                 continue
@@ -149,10 +161,12 @@ class Inspector:
         self, part: Part, checked: CheckedCheckpoint | None, decoder: Decoder, found: Findings
     ) -> Iterator[CheckedRecord]:
         entries = zip(parse_entries(part, found), self._contents(part, decoder), strict=False)
+        key_of = checked and self.erasures.look_up(part, checked.checkpoint)
         for position, (parsed, content) in enumerate(entries):
             if parsed and self._is_wanted(parsed, part):
                 known = list(found) if found else ()
-                yield self.rules.check(part, position, parsed, content, checked, known)
+                key = key_of(position, parsed, content) if key_of else None
+                yield self.rules.check(part, position, parsed, content, checked, known, key)
 
     def _is_wanted(self, parsed: Parsed, part: Part) -> bool:
         selection, record, time = self.selection, parsed.record, parsed.envelope.signed_at

@@ -14,7 +14,7 @@ from sanning_anchor.formats.checkpoint import Checkpoint
 from sanning_anchor.plugins.protocols import Depth, Selection
 from sanning_anchor.reading.jobs import Job
 from sanning_anchor.reading.pack_source import PackSource
-from sanning_anchor.verifier.conclusion import DECLARED_PACK, Scope
+from sanning_anchor.verifier.conclusion import DECLARED_PACK, WHEN_MADE, Scope
 from sanning_anchor.verifier.search import Search
 from sanning_anchor.verifier.stream import Stream
 
@@ -39,7 +39,7 @@ def examine_pack(source: PackSource, stream: Stream) -> Scope:
         if declared:
             selection = ", ".join(f"{name} {value}" for name, value in declared.selection.items())
             scope.covers = DECLARED_PACK.format(selection or "the whole store")
-            scope.limits += (f"When it was made: {each}" for each in declared.limits)
+            scope.limits += (WHEN_MADE + each for each in declared.limits)
             start = start or declared.selection.get("start")
 
     stream.keeps_checkpoints = True

@@ -11,7 +11,7 @@ from sanning_anchor._support.user_input import read_bytes
 from sanning_anchor.checks.trust import KeyLike, Trust
 from sanning_anchor.errors import UsageError
 from sanning_anchor.plugins.loading import Location
-from sanning_anchor.plugins.protocols import ChainStore, Depth, Selection
+from sanning_anchor.plugins.protocols import ChainStore, Depth, KeyStore, Selection
 from sanning_anchor.reading.spreading import Spread
 from sanning_anchor.storage.opening import Progress
 from sanning_anchor.verifier.filters import Filters
@@ -33,6 +33,10 @@ class Options(TypedDict, total=False):
     """What `heads` gave, or a file of it. The store must hold those heads."""
     chain_store: Location | ChainStore | None
     """The chain store, if it is not beside the batches."""
+    key_store: Location | KeyStore | None
+    """Opens encrypted contents. Without it, only their ciphertext is checked."""
+    allow_withheld: bool
+    """Lets a pack from which contents were withheld be `verified`."""
     witness_root: str | os.PathLike[str] | None
     """The file of the timestamp authority's root certificate."""
     environment: str | None
@@ -53,6 +57,8 @@ class Request:
     chain_store: Location | ChainStore | None = None
     witness_roots: bytes | None = None
     environment: str | None = None
+    key_store: Location | KeyStore | None = None
+    allows_withheld: bool = False
     state: str | os.PathLike[str] | None = None
     depth: Depth = Depth.CONTENTS
     checks_signatures: bool = True
@@ -86,6 +92,8 @@ class Request:
             options.get("chain_store"),
             None if root is None else read_bytes(root, "the witness's root", _MAX_ROOT_BYTES),
             environment,
+            options.get("key_store"),
+            options.get("allow_withheld", False),
         )
 
     @classmethod

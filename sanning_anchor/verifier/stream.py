@@ -7,8 +7,10 @@ from typing import Any
 from sanning_anchor.checks.checkpoints import CheckedCheckpoint
 from sanning_anchor.checks.records import RecordRules
 from sanning_anchor.checks.writers import SeenBatch
+from sanning_anchor.plugins.protocols import KeyStore
 from sanning_anchor.reading.jobs import Job
 from sanning_anchor.reading.sources import Address, Source, in_writing_order
+from sanning_anchor.verifier.erasures import Erasures
 from sanning_anchor.verifier.evidence import Evidence
 from sanning_anchor.verifier.inspection import Digest, Inspector
 from sanning_anchor.verifier.request import Request
@@ -22,6 +24,8 @@ class Stream:
     evidence: Evidence
     digest: Digest | None
     take: Callable[[Any], object] | None
+    erasures: Erasures
+    key_store: KeyStore | None = None
     delegations: dict[str, CheckedCheckpoint] = field(default_factory=dict)
     keeps_checkpoints: bool = False
 
@@ -36,11 +40,23 @@ class Stream:
     def _inspector(self, chosen: frozenset[str] | None) -> Inspector:
         request = self.request
         rules = RecordRules(
-            request.trust, request.environment, request.checks_signatures, self.delegations
+            request.trust,
+            request.environment,
+            request.checks_signatures,
+            self.delegations,
+            request.allows_withheld,
         )
         keeps = self.keeps_checkpoints or request.keeps_proofs or request.witness_roots is not None
         return Inspector(
-            self.source, rules, request.selection, request.depth, chosen, keeps, self.digest
+            self.source,
+            rules,
+            request.selection,
+            request.depth,
+            chosen,
+            keeps,
+            self.key_store,
+            self.erasures,
+            self.digest,
         )
 
     def check(

@@ -40,6 +40,20 @@ class AcknowledgedWriter:
 
 
 @dataclass(frozen=True)
+class SignedErasure:
+    """An erasure that names contents among those covered."""
+
+    case_id: str | None
+    agent_id: str
+    key: str
+    time: str
+    reason: str
+    runs: list[str]
+    """Their run ids, and the event ids of loose records."""
+    done: bool
+
+
+@dataclass(frozen=True)
 class OutsideReference:
     """A record that follows one which is not in the trail that was given."""
 
@@ -72,6 +86,7 @@ class Verification:
     """Those of `keys` that were given. No other is repeated, as it may be a private key."""
     signers: list[Signatory] = field(default_factory=list)
     acknowledged: list[AcknowledgedWriter] = field(default_factory=list)
+    erasures: list[SignedErasure] = field(default_factory=list)
     checked_references: int = 0
     """How many records follow another that was found in the trail."""
     outside_references: list[OutsideReference] = field(default_factory=list)
@@ -104,7 +119,7 @@ class Verification:
 
     def as_json(self) -> dict[str, Any]:
         members = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
-        for name in ("signers", "acknowledged", "outside_references"):
+        for name in ("signers", "acknowledged", "erasures", "outside_references"):
             members[name] = list(map(asdict, members[name]))
         members["findings"] = [finding.as_json() for finding in self.findings]
         return {"verdict": self.verdict, "summary": self.summary, **members}

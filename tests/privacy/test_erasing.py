@@ -67,7 +67,7 @@ def test_a_prefix_of_several_runs_is_refused():
         ([], {}, "name a case or a run"),
         ([""], {}, "a case id must be"),
         (["jane"], {"reason": " "}, "the reason must be"),
-        (["jane"], {"signer": OPERATOR, "keys": KEY}, "for the agent claims-triage"),
+        (["jane"], {"signer": OPERATOR, "keys": KEY}, "is not a key that was given"),
     ],
 )
 def test_what_is_refused_changes_nothing(scene, cases, options, said):

@@ -1,0 +1,154 @@
+"""Finds the erasure of a content. A trail with nothing encrypted costs no read here."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sanning_anchor.checks.erasures import CheckedErasure, ContentKey, check_erasure
+from sanning_anchor.checks.findings import Findings
+from sanning_anchor.checks.part import Parsed, Part
+from sanning_anchor.checks.trust import Trust
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.checkpoint import Checkpoint
+from sanning_anchor.formats.contents import Hidden, key_name
+from sanning_anchor.formats.keys import KeyName
+from sanning_anchor.formats.links import erasures_chain, parse_link
+from sanning_anchor.formats.times import shifted
+from sanning_anchor.plugins.protocols import ChainStore, KeyStore, Link, SeekableChainStore
+from sanning_anchor.storage.chains import links_of
+
+_CLOCK_ALLOWANCE_SECONDS = 86_400
+
+KeyOf = Callable[[int, Parsed, bytes | Hidden | None], ContentKey | None]
+"""Takes a record's position in its part, the record, and what stands for its content."""
+
+
+@dataclass
+class _Chain:
+    """What has been read of one agent's erasures in one chain store."""
+
+    store: ChainStore
+    name: str
+    trust: Trust
+    by_key: dict[KeyName, CheckedErasure] = field(default_factory=dict)
+    """The last erasure that names each key."""
+    _since: str = "~"
+    _numbers: range | None = None
+
+    def reach_back(self, since: str) -> None:
+        """Reads the links that were signed from `since` on."""
+        if since >= self._since:
+            return
+        self._since, first = since, self._first_from(since)
+        if self._numbers is None:
+            self._numbers = range(first, first)
+            self.read_on()
+        elif first < self._numbers.start:
+            earlier = links_of(self.store, self.name, first, self._numbers.start - 1)
+            self.by_key = self._checked(earlier) | self.by_key
+            self._numbers = range(first, self._numbers.stop)
+
+    def read_on(self) -> None:
+        assert self._numbers is not None
+        if links := links_of(self.store, self.name, self._numbers.stop):
+            self.by_key |= self._checked(links)
+            self._numbers = range(self._numbers.start, links[-1].number + 1)
+
+    def _checked(self, links: Iterable[Link]) -> dict[KeyName, CheckedErasure]:
+        # An unsound link explains nothing. Step 5 reports it.
+        found = (check_erasure(link, self.trust, Findings()) for link in links)
+        return {name: erasure for each in found for name, erasure in each.items()}
+
+    def _first_from(self, since: str) -> int:
+        def time_of(number: int) -> str:
+            try:
+                return parse_link(links_of(self.store, self.name, number, number)[0].data)[0].time
+            except (DamagedError, IndexError):
+                return "~"
+
+        if not (since and isinstance(self.store, SeekableChainStore)):
+            return 0
+        last = self.store.head(self.name)
+        return bisect_left(range(last.number + 1 if last else 0), since, key=time_of)
+
+
+class StoreErasures:
+    """Reads an agent's erasures once they are needed, and only as far back as they can matter."""
+
+    def __init__(self, stores: Sequence[ChainStore], keys: KeyStore | None, trust: Trust) -> None:
+        self._stores, self._keys, self._trust = stores, keys, trust
+        self._chains: dict[str, list[_Chain]] = {}
+
+    def look_up(self, part: Part, checkpoint: Checkpoint) -> KeyOf:
+        """What tells of the key of each content in this part."""
+        batch = part.batch
+        pieces = batch.index.pieces if batch else ()
+        piece_at = {at: each for each in pieces if each.key is not None for at in each.positions}
+        found: dict[int, ContentKey | None] = {}
+
+        def key_of(position: int, _: Parsed, content: bytes | Hidden | None) -> ContentKey | None:
+            if (piece := piece_at.get(position)) is None:
+                return None
+            if (first := piece.positions[0]) not in found:
+                name = batch and key_name(batch, piece)
+                assert name
+                is_gone = isinstance(content, Hidden) and content.reason == "key_missing"
+                found[first] = self._of_key(name, checkpoint, is_gone)
+            return found[first]
+
+        return key_of
+
+    def _of_key(self, name: KeyName, checkpoint: Checkpoint, is_gone: bool) -> ContentKey | None:
+        """`is_gone` says that the key store was just found to lack the key."""
+        agent_id, lease = checkpoint.agent_id, checkpoint.lease
+        if agent_id not in self._chains:
+            chain = erasures_chain(agent_id)
+            self._chains[agent_id] = [_Chain(each, chain, self._trust) for each in self._stores]
+        chains = self._chains[agent_id]
+        since = shifted(lease.start, -_CLOCK_ALLOWANCE_SECONDS) if lease else ""
+        for each in chains:
+            # To the day, so that most writers need no further search.
+            each.reach_back(since[:10])
+        if is_gone and not any(name in each.by_key for each in chains):
+            # The key may have been erased since the chain was read, or under a wrong clock.
+            for each in chains:
+                each.reach_back("")
+                each.read_on()
+        erasure = max(filter(None, (each.by_key.get(name) for each in chains)), default=None)
+        if erasure is None:
+            return None
+        if is_gone or self._keys is None:
+            return ContentKey(erasure)
+        return ContentKey(erasure, self._keys.get(str(name)) is not None)
+
+
+class PackErasures:
+    """The erasures that a pack carries."""
+
+    def __init__(self, links: Iterable[str], trust: Trust, findings: Findings) -> None:
+        self._by_key: dict[KeyName, CheckedErasure] = {}
+        for text in links:
+            data = text.encode(errors="replace")
+            try:
+                said = parse_link(data)[0]
+            except DamagedError as error:
+                findings.add("damaged", f"an erasure in the pack: {error}")
+                continue
+            found = check_erasure(Link(said.chain, said.number or 0, data), trust, findings)
+            # A pack has no index, so a record says all of its key's name but the number.
+            self._by_key |= {name._replace(number=0): each for name, each in found.items()}
+
+    def look_up(self, part: Part, checkpoint: Checkpoint) -> KeyOf:
+        """What tells of the key of each content in this part."""
+
+        def key_of(_: int, parsed: Parsed, content: bytes | Hidden | None) -> ContentKey | None:
+            if not (isinstance(content, Hidden) and content.reason == "erased"):
+                return None
+            case, owner = parsed.record.context.case_id, parsed.run_id or parsed.envelope.event_id
+            name = KeyName.of(case, owner, checkpoint.agent_id, checkpoint.writer, 0)
+            return ContentKey(self._by_key[name]) if name in self._by_key else None
+
+        return key_of
+
+
+Erasures = StoreErasures | PackErasures
