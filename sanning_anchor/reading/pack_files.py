@@ -23,6 +23,8 @@ LOG_NAME = re.compile(rf"{LOGS}[0-9a-f-]{{36}}\.json")
 _REMOTE = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _ESCAPES = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\.(/|$)")
 _STORE_ENTRIES = (BATCH_LAYOUT.marker_key, PLAIN_LAYOUT.marker_key, BATCHES, plain.ENVELOPES)
+_MAX_RATIO = 300
+"""Beyond 1 GiB, how many times its size a zip may unpack to. `bundle` never packs so tightly."""
 _ZIP_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
@@ -48,9 +50,9 @@ class PackFiles:
                 raise DamagedError(f"its {name} is over the limit of {MAX_CONTENT_BYTES >> 20} MiB")
 
 
-def _check_total(sizes: Iterator[int]) -> None:
-    if sum(sizes) > MAX_PACK_BYTES:
-        raise DamagedError(f"it unpacks to more than the limit of {MAX_PACK_BYTES >> 30} GiB")
+def _check_total(sizes: Iterator[int], limit: int = MAX_PACK_BYTES) -> None:
+    if sum(sizes) > limit:
+        raise DamagedError(f"it unpacks to more than the limit of {limit >> 30} GiB")
 
 
 def _what_else(names: Iterable[str]) -> str:
@@ -62,8 +64,9 @@ def _what_else(names: Iterable[str]) -> str:
     return f"the zip is neither a store nor a pack: it has no {BUNDLE}"
 
 
-def _in_zip(archive: zipfile.ZipFile) -> PackFiles:
-    _check_total(member.file_size for member in archive.infolist())
+def _in_zip(archive: zipfile.ZipFile, zipped_bytes: int) -> PackFiles:
+    limit = min(max(_MAX_RATIO * zipped_bytes, 2**30), MAX_PACK_BYTES)
+    _check_total((member.file_size for member in archive.infolist()), limit)
     members: dict[str, zipfile.ZipInfo] = {}
     for member in archive.infolist():
         name = member.filename.replace("\\", "/").removeprefix("./")
@@ -139,4 +142,4 @@ def open_pack_files(target: object) -> Iterator[PackFiles | None]:
                 archive = zipfile.ZipFile(file)
             except _ZIP_ERRORS as error:
                 raise DamagedError(f"it is not a whole zip file ({error})") from None
-            yield _in_zip(archive)
+            yield _in_zip(archive, path.stat().st_size)

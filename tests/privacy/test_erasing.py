@@ -1,5 +1,7 @@
 """What `erase` and `hold` do, refuse and report."""
 
+from unittest.mock import Mock
+
 import pytest
 
 import sanning_anchor as api
@@ -128,13 +130,14 @@ def test_the_wrong_key_store_claims_nothing(scene):
     assert "this key store lacks keys of" in result.problems[0]
 
 
-def test_the_wrong_key_store_does_not_finish_an_erasure(tmp_path, monkeypatch):
+def test_the_wrong_key_store_does_not_finish_an_erasure(tmp_path):
     scene = Scene(keys=tmp_path / "keys")
     with scene.anchorer() as anchorer:
         scene.run(anchorer, "jane")
-    with monkeypatch.context() as patched, pytest.raises(Crash):
-        patched.setattr(erasure._Eraser, "_delete", lambda *_: (_ for _ in ()).throw(Crash))
-        scene.erase("jane")
+    keys = api.open_key_store(scene.keys)
+    keys.delete = Mock(side_effect=Crash)
+    with pytest.raises(Crash):
+        scene.erase("jane", key_store=keys)
     assert not scene.erase("jane", key_store=tmp_path / "other").complete
     assert [each.done for each in statements(scene)] == [False]
 
