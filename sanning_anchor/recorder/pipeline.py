@@ -50,8 +50,9 @@ class Pipeline:
         forward = self._delivery.add if self._delivery else self.ledger.deliver
         self._batching = Batching(settings, self.ledger, self._writers, forward)
         self._backlogs = [stage.backlog for stage in (self._batching, self._delivery) if stage]
-        others = self._batching.named_chains, self._spool, self._publisher, self._delivery
+        others = self._batching.named_chains, self._publisher, self._delivery
         self._services = self._writers.services + [stage.service for stage in others if stage]
+        self._services += self._spool.services if self._spool else ()
         self._monitor = Monitor(self._check)
         self._started = False
         self._first_start = threading.Lock()

@@ -9,7 +9,7 @@ from typing import TypeVar
 from sanning_anchor._support.retrying import Dependency
 from sanning_anchor.errors import StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.plugins.protocols import LogStore
+from sanning_anchor.plugins.protocols import KeyStore, LogStore
 from sanning_anchor.recorder.threads import Bell, Countdown, Workers, halt_if_forked
 
 T = TypeVar("T")
@@ -18,6 +18,7 @@ Wanted = Callable[[], bool]
 
 _FORGET_SECONDS = 30
 _HUNG_APPENDS = 8
+_CONCURRENT_KEYS = 16
 
 
 def once() -> bool:
@@ -108,3 +109,15 @@ class Appender(Writes):
 
     def append(self, batch: Batch) -> None:
         self.attempt({batch.mark.hash: partial(self._store.append, batch)})
+
+
+class KeyWriter(Writes):
+    """The `Writes` of keys to the key store."""
+
+    def __init__(self, store: KeyStore | None, patience: float) -> None:
+        super().__init__("key store", _CONCURRENT_KEYS, patience)
+        self._store = store
+
+    def put(self, keys: Mapping[str, bytes]) -> None:
+        assert self._store is not None
+        self.attempt({name: partial(self._store.put, name, key) for name, key in keys.items()})

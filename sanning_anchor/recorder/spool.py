@@ -14,11 +14,19 @@ from sanning_anchor.plugins.loading import supports
 from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Drainable, LogStore, Selection
 from sanning_anchor.recorder.item import Receipt
 from sanning_anchor.recorder.publisher import Publisher, without_entries
-from sanning_anchor.recorder.services import Appender, Service, once
+from sanning_anchor.recorder.services import Appender, KeyWriter, Service, once
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.threads import Bell, Countdown, spawn
 from sanning_anchor.recorder.warning import Warnings
-from sanning_anchor.storage.draining import Drain, holds, lineage_of, read_whole
+from sanning_anchor.storage.draining import (
+    Drain,
+    Keys,
+    lineage_of,
+    park_keys,
+    read_whole,
+    release_keys,
+    stored_numbers,
+)
 
 MAX_LEAD_BATCHES = 10_000
 """Under `spool_first`, how far the writer may get ahead of a log store that works."""
@@ -52,18 +60,27 @@ class Spool:
         self._store, self._spool = store, spool
         self._publisher = publisher
         self._warnings = warnings
-        self.service = Service("log store")
+        self._log_store, self._key_store = self.services = (
+            Service("log store"),
+            Service("key store"),
+        )
+        self.holds_keys = supports(spool, Drainable) and isinstance(spool, ChainStore)
+        """Whether it can stand in for the key store too. It must be able to remove keys again."""
         self._waiting: deque[_Spooled] = deque()
         self._bell = Bell()
         self._finishing = False
         self._stopped = False
         # The writer's thread changes these.
-        self._to_store = Appender(store, min(_STORE_PATIENCE_SECONDS, settings.timeout / 4))
+        patience = min(_STORE_PATIENCE_SECONDS, settings.timeout / 4)
+        self._to_store = Appender(store, patience)
+        self._to_key_store = KeyWriter(settings.key_store, patience)
+        self._parked_keys_of: Batch | None = None
         self._to_spool = Appender(spool, settings.timeout / 2)
         self._lineage: str | None = None
         self._records_in = 0
         # The draining thread changes these.
         self._drainer = Appender(store, settings.timeout / 3)
+        self._key_drainer = KeyWriter(settings.key_store, settings.timeout / 3)
         self._refs: dict[tuple[str, int], BatchRef] = {}
         self._records_out = self._batches_out = self._failures = 0
         self._has_leftovers = True
@@ -76,12 +93,25 @@ class Spool:
         """How many of this process's records only the spool holds."""
         return self._records_in - self._records_out
 
+    def put_keys(self, batch: Batch, keys: Keys) -> None:
+        """One attempt to make a batch's keys durable: in the key store, or else in the spool."""
+        self._lineage = lineage_of(batch.checkpoint.writer)
+        if not (self._waiting and self._key_store.error) and self._parked_keys_of is not batch:
+            try:
+                return self._key_store.call(partial(self._to_key_store.put, keys), once)
+            except BaseException as error:
+                self._warnings.warn(f"spooling, as the key store failed: {describe(error)}")
+        assert isinstance(self._spool, ChainStore)
+        self._parked_keys_of = batch
+        park = partial(park_keys, self._spool, batch.checkpoint, keys)
+        return self._to_spool.attempt({f"keys of {batch.mark.hash}": park})
+
     def append(self, batch: Batch) -> Receipt | None:
         """One attempt. Returns a receipt if the spool took the batch, None if the log store did."""
         self._lineage = lineage_of(batch.checkpoint.writer)
         self._let_drain_gain()
         attempts = [self._append_to_spool]
-        if not self._waiting:
+        if not self._waiting and self._parked_keys_of is not batch:
             attempts.insert(self._settings.spool_first, self._append_to_store)
         errors: list[BaseException] = []
         for attempt in attempts:
@@ -95,7 +125,7 @@ class Spool:
 
     def _append_to_store(self, batch: Batch) -> Receipt | None:
         try:
-            self.service.call(partial(self._to_store.append, batch), once)
+            self._log_store.call(partial(self._to_store.append, batch), once)
         except BaseException as error:
             self._warnings.warn(f"spooling, as the log store failed: {describe(error)}")
             raise
@@ -103,7 +133,7 @@ class Spool:
 
     def _append_to_spool(self, batch: Batch) -> Receipt | None:
         self._to_spool.append(batch)
-        receipt = Receipt()
+        self._parked_keys_of, receipt = None, Receipt()
         self._records_in += len(batch.entries)
         self._waiting.append(_Spooled(without_entries(batch), receipt))
         self._bell.ring()
@@ -115,8 +145,11 @@ class Spool:
         if len(self._waiting) > allowed:
             target = self._batches_out + min(len(self._waiting), 2)
             Countdown(_CATCH_UP_SECONDS).wait_for(
-                lambda: self.service.error or self._batches_out >= target
+                lambda: self._is_failing() or self._batches_out >= target
             )
+
+    def _is_failing(self) -> bool:
+        return any(service.error for service in self.services)
 
     def _run(self) -> None:
         failures_in_a_row, leftovers_at = 0, 0.0
@@ -125,25 +158,36 @@ class Spool:
             try:
                 if self._has_leftovers and is_due:
                     leftovers_at = time.monotonic() + _RETRY_LEFTOVERS_SECONDS
-                    self.service.call(self._drain_leftovers, once)
+                    self._log_store.call(self._drain_leftovers, once)
                     self._has_leftovers = False
                 elif self._waiting:
-                    self.service.call(self._drain_oldest, once)
+                    if self._settings.key_store is not None:
+                        oldest = self._waiting[0].batch.checkpoint
+                        release_keys(self._spool, oldest, self._drain_keys)
+                    self._log_store.call(self._drain_oldest, once)
                 else:
                     self._bell.wait(_RETRY_LEFTOVERS_SECONDS)
                 failures_in_a_row = 0
-            except BaseException:
+            except BaseException as error:
+                if not self._is_failing():
+                    self._log_store.note_failure(error)
                 self._failures += 1
                 pause(failures_in_a_row)
                 failures_in_a_row += 1
         self._drainer.stop()
+        self._key_drainer.stop()
 
     def _drain_leftovers(self) -> None:
         chains = self._settings.chain_store if self._settings.parks_links else None
         drain = Drain(self._spool, self._store, chains, self._settings.agent_id, self._is_own)
+        if self._settings.key_store is not None:
+            drain.put_keys = self._drain_keys
         drain.run()
         for problem in drain.problems:
             self._warnings.warn(f"the spool is not drained: {problem}")
+
+    def _drain_keys(self, keys: Keys) -> None:
+        self._key_store.call(partial(self._key_drainer.put, keys), once)
 
     def _is_own(self, lineage: str) -> bool:
         return lineage == self._lineage
@@ -156,7 +200,7 @@ class Spool:
             if supports(self._spool, Drainable):
                 self._spool.remove_batch(ref)
         # Another process may have drained it.
-        elif not holds(self._store, checkpoint, checkpoint.batch):
+        elif checkpoint.batch not in stored_numbers(self._store, checkpoint):
             raise StoreError(f"batch {checkpoint.batch} of {checkpoint.writer} has left the spool")
         if self._publisher:
             self._publisher.stored(light)
@@ -205,3 +249,4 @@ class Spool:
         self._bell.ring()
         self._to_store.stop()
         self._to_spool.stop()
+        self._to_key_store.stop()

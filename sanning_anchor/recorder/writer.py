@@ -46,7 +46,6 @@ class Writer:
         self._encoder = Encoder(
             settings.agent_id, writer_id, encrypted=settings.key_store is not None
         )
-        self._encrypts = settings.key_store is not None
         self._next_number = 0
         self.tip: Tip | None = None
         """Its last batch that is known to be stored."""
@@ -114,7 +113,7 @@ class Writer:
             number=number,
             previous=self.tip,
             entries=entries,
-            encoded=encoded if self._encrypts else None,
+            encoded=encoded,
             owners={(item.run_id, item.case_id) for item in items},
             period=(start, end),
             lost=lost,

@@ -11,7 +11,7 @@ from sanning_anchor.formats.checkpoint import MAX_LOST, Owner
 from sanning_anchor.formats.sealing import Tip
 from sanning_anchor.recorder.item import Item, Receipt
 from sanning_anchor.recorder.publisher import Publisher
-from sanning_anchor.recorder.services import Appender, Service, Wanted, Writes, once
+from sanning_anchor.recorder.services import Appender, KeyWriter, Service, Wanted, once
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.spool import Spool
 from sanning_anchor.recorder.threads import Countdown
@@ -19,7 +19,6 @@ from sanning_anchor.recorder.writer import Writer
 from sanning_anchor.storage.draining import writer_ids
 
 _RETRY_SECONDS = 1.0
-_CONCURRENT_KEYS = 16
 
 
 class Writers:
@@ -37,7 +36,7 @@ class Writers:
         self._appender = None
         if settings.log_store is not None:
             self._appender = Appender(settings.log_store, settings.timeout / 3)
-        self._key_writes = Writes("key store", _CONCURRENT_KEYS, settings.timeout / 3)
+        self._key_writer = KeyWriter(settings.key_store, settings.timeout / 3)
         self.signer = Service("signer")
         self._log_store = Service("log store")
         self._key_store = Service("key store")
@@ -155,7 +154,7 @@ class Writers:
         self._replace_current(None)
         self._retry_at = 0
         self._close_ending_writers(wanted)
-        self._key_writes.stop()
+        self._key_writer.stop()
         if self._appender:
             self._appender.stop()
 
@@ -175,9 +174,11 @@ class Writers:
     def _store_next(self, writer: Writer, items: list[Item], wanted: Wanted) -> Receipt | None:
         lost = self._list_excess(writer, self._unlisted, wanted)
         batch, keys = writer.seal(items, lost, self.signer, wanted)
-        if keys and (key_store := self._settings.key_store) is not None:
-            puts = {name: partial(key_store.put, name, key) for name, key in keys.items()}
-            self._key_store.call(partial(self._key_writes.attempt, puts), wanted)
+        if keys:
+            put = partial(self._key_writer.put, keys)
+            if self._spool and self._spool.holds_keys:
+                put = partial(self._spool.put_keys, batch, keys)
+            self._key_store.call(put, wanted)
         return self._append(writer, batch, wanted)
 
     def _list_excess(

@@ -3,12 +3,20 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, groupby
 
 from sanning_anchor.errors import ConfigurationError, DamagedError
 from sanning_anchor.formats.batch import Batch
+from sanning_anchor.formats.canonical import Hash, canonical_plain, parse_as
 from sanning_anchor.formats.checkpoint import Checkpoint
-from sanning_anchor.formats.links import chains_prefix, claims_chain, is_parked, parse_link
+from sanning_anchor.formats.links import (
+    chains_prefix,
+    claims_chain,
+    is_parked,
+    parked_chain,
+    parse_link,
+)
 from sanning_anchor.plugins.loading import objects_of, prepare, supports, try_create_link
 from sanning_anchor.plugins.protocols import (
     BatchRef,
@@ -23,6 +31,13 @@ from sanning_anchor.storage.chains import links_of
 _MARKER_KEY = "sanning-spool.json"
 _MARKER = b'{"role":"spool"}\n'
 _LINEAGE_DIGITS = 10
+
+Keys = dict[str, bytes]
+"""The keys of contents, by name."""
+
+
+class _CannotMoveError(Exception):
+    """A batch must stay in the spool, and so must those after it."""
 
 
 def writer_ids() -> Iterator[str]:
@@ -65,12 +80,34 @@ def read_whole(store: LogStore, ref: BatchRef) -> Batch:
     return batch
 
 
-def holds(store: LogStore, checkpoint: Checkpoint, number: int) -> bool:
-    """Whether `store` lists that batch of the checkpoint's writer."""
+def stored_numbers(store: LogStore, checkpoint: Checkpoint) -> set[int]:
+    """The numbers of the batches that `store` lists for the checkpoint's writer."""
     lease = checkpoint.lease
     start, end = (lease.start, lease.end) if lease else (None, None)
     found = store.find(Selection(checkpoint.agent_id, start=start, end=end))
-    return any((ref.writer, ref.number) == (checkpoint.writer, number) for ref in found)
+    return {ref.number for ref in found if ref.writer == checkpoint.writer}
+
+
+def _keys_chain(checkpoint: Checkpoint) -> str:
+    return parked_chain(checkpoint.agent_id, f"keys/{checkpoint.writer}")
+
+
+def park_keys(spool: ChainStore, checkpoint: Checkpoint, keys: Keys) -> None:
+    """Keeps the new keys of a batch in the spool, while the key store will not take them."""
+    data = canonical_plain({name: key.hex() for name, key in keys.items()})
+    spool.create(Link(_keys_chain(checkpoint), checkpoint.batch, data))
+
+
+def release_keys(spool: LogStore, checkpoint: Checkpoint, put: Callable[[Keys], None]) -> None:
+    """Gives a batch's parked keys to `put`, if it has any, and removes them from the spool.
+
+    This comes before the batch is moved, so no key in a spool opens anything in the log store.
+    """
+    if supports(spool, Drainable) and isinstance(spool, ChainStore):
+        for link in links_of(spool, _keys_chain(checkpoint), checkpoint.batch, checkpoint.batch):
+            keys = parse_as(link.data, dict[str, Hash], "the file of its keys")
+            put({name: bytes.fromhex(key) for name, key in keys.items()})
+            spool.remove_link(link)
 
 
 def place_parked(store: ChainStore, link: Link) -> bool:
@@ -101,12 +138,16 @@ class Drain:
     """Whether a lineage is not to be touched."""
     whole_writers_only: bool = True
     """Leaves batches whose writer's earlier ones are not in the store, which may be another."""
+    put_keys: Callable[[Keys], None] | None = None
+    """Stores keys in the key store."""
     moved: int = 0
     problems: list[str] = field(default_factory=list)
+    _stored: dict[str, set[int]] = field(default_factory=dict)
 
     def run(self) -> None:
         """Raises what the stores raise. It can then be run again."""
         self.problems.clear()
+        self._stored.clear()
         # Read first and placed last, so that no head arrives ahead of its batch.
         links = self._parked_links()
         unfinished = set()
@@ -124,7 +165,8 @@ class Drain:
             return []
         links = self.spool.links(chains_prefix(self.agent))
         # A link with no bytes was removed after it was listed.
-        return sorted(link for link in links if is_parked(link.chain) and link.data)
+        parked = (link for link in links if is_parked(link.chain) and link.data)
+        return sorted(link for link in parked if "/keys/" not in link.chain)
 
     def _list(self) -> list[BatchRef]:
         found = self.spool.find(Selection(self.agent))
@@ -150,25 +192,43 @@ class Drain:
         for ref in refs:
             is_first, last_writer = ref.writer != last_writer, ref.writer
             try:
-                batch = read_whole(self.spool, ref)
+                self._move_batch(ref, is_first)
             except DamagedError as error:
                 if ref not in self._list():
                     # Another process is draining these.
                     return False
                 self.problems.append(f"{ref.name}: {error}")
-                continue
-            previous = batch.checkpoint.previous if is_first and self.whole_writers_only else None
-            if previous and not holds(self.store, batch.checkpoint, previous.batch):
-                self.problems.append(
-                    f"the log store lacks the earlier batches of writer {ref.writer}; "
-                    "drain the rest into their own store with: sanning-anchor copy SPOOL STORE"
-                )
+            except _CannotMoveError as error:
+                self.problems.append(f"the rest of writer {ref.writer} stays, as {error}")
                 return False
-            self.store.append(batch)
-            self.moved += 1
-            if supports(self.spool, Drainable):
-                self.spool.remove_batch(ref)
         return True
+
+    def _move_batch(self, ref: BatchRef, is_first: bool) -> None:
+        batch = read_whole(self.spool, ref)
+        checkpoint = batch.checkpoint
+        previous = checkpoint.previous if is_first and self.whole_writers_only else None
+        if previous and previous.batch not in self._stored_numbers(checkpoint):
+            raise _CannotMoveError(
+                "the log store lacks its earlier batches; "
+                "drain it into its own store with: sanning-anchor copy SPOOL STORE"
+            )
+        release_keys(self.spool, checkpoint, partial(self._put_keys, checkpoint))
+        self.store.append(batch)
+        self.moved += 1
+        if supports(self.spool, Drainable):
+            self.spool.remove_batch(ref)
+
+    def _stored_numbers(self, checkpoint: Checkpoint) -> set[int]:
+        if checkpoint.writer not in self._stored:
+            self._stored[checkpoint.writer] = stored_numbers(self.store, checkpoint)
+        return self._stored[checkpoint.writer]
+
+    def _put_keys(self, checkpoint: Checkpoint, keys: Keys) -> None:
+        # A power cut can bring removed keys back, and they may have been erased since.
+        if checkpoint.batch not in self._stored_numbers(checkpoint):
+            if self.put_keys is None:
+                raise _CannotMoveError("only an anchorer with a key_store can drain its keys")
+            self.put_keys(keys)
 
     def _move_link(self, link: Link) -> None:
         assert self.chains is not None

@@ -80,9 +80,8 @@ def test_celery(site):
     for name in ("queue", "results"):
         (site.folder / name).mkdir()
     client = site.script(CELERY_CLIENT)
-    worker = site.python(
-        *["-m", "celery", "-A", "tasks", "worker", "-c", "1", "--max-tasks-per-child", "2"]
-    )
+    options = "-c 1 --max-tasks-per-child 2"
+    worker = site.python("-m", "celery", "-A", "tasks", "worker", *options.split())
     assert client.wait(90) == 0
     worker.terminate()
     assert worker.wait(60) == 0

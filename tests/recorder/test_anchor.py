@@ -1,8 +1,11 @@
+import asyncio
 import functools
 import gc
 import hashlib
 import json
+import pickle
 import threading
+import tracemalloc
 import uuid
 
 import pytest
@@ -11,7 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sanning_proof import verify_envelope
 
-from sanning_anchor import IncompleteTrailError, UsageError, verify
+from sanning_anchor import (
+    IncompleteTrailError,
+    UsageError,
+    current_reference,
+    recording,
+    step,
+    verify,
+)
 from sanning_anchor.testing import MemoryStore
 from sanning_anchor.testing.samples import race
 from tests.support.servers import eventually
@@ -110,7 +120,7 @@ def test_metadata_at_its_limits(anchorer, store):
 
 
 def assert_one_line(store, length):
-    after = {step.record["previous_hash"]: step for step in stored_steps(store)}
+    after = {each.record["previous_hash"]: each for each in stored_steps(store)}
     at = "GENESIS"
     for _ in range(length):
         at = hashlib.sha256(rfc8785.dumps(after.pop(at).record)).hexdigest()
@@ -159,7 +169,7 @@ def test_a_store_with_no_chains(store):
         with pytest.raises(UsageError, match="needs a chain_store"):
             anchorer.anchor(content=b"x", chain="ledger")
     assert list(store.links()) == []
-    assert_verified(store)
+    assert kinds(verify(store, KEY)) == {"no_chain_store"}
 
 
 def test_fail_closed_raises_on_a_gap(store):
@@ -178,3 +188,73 @@ def test_an_anchorer_that_is_dropped_closes_itself(store):
     gc.collect()
     eventually(lambda: set(threading.enumerate()) <= before)
     assert_verified(store)
+
+
+@pytest.mark.parametrize(
+    ("content", "stored"),
+    [("é\n", "é\n".encode()), ({"b": [1.50, None], "a": "é"}, '{"a":"é","b":[1.5,null]}'.encode())],
+)
+def test_text_and_json_as_content(content, stored, anchorer, store):
+    outcome = anchorer.anchor(content, case_id=4471)
+    assert (outcome.content_hash, outcome.case_id) == (hashlib.sha256(stored).hexdigest(), "4471")
+    assert stored_steps(store)[0].content == stored
+
+
+def test_inside_a_step_it_takes_that_steps_case_actor_and_reference(anchorer):
+    def context(**arguments):
+        found = json.loads(anchorer.anchor("x", **arguments).event_bytes)["context"]
+        return found.get("case_id"), found.get("actor"), found.get("follows")
+
+    with recording(anchorer, case_id="CLM/2027/0042", actor="jdoe"), step("approve"):
+        reference = current_reference()
+        assert context() == ("CLM/2027/0042", "jdoe", reference)
+        assert context(case_id="2", actor="root") == ("2", "root", reference)
+    assert context() == (None, None, None)
+    assert context(follows=f" {reference}\n") == (None, None, reference)
+
+
+def test_aanchor_holds_neither_the_loop_nor_a_thread(anchorer, store):
+    async def main():
+        store.fault = "hang"
+        calls = [asyncio.create_task(anchorer.aanchor(n, chain="c")) for n in range(100)]
+        cancelled = asyncio.create_task(anchorer.aanchor("stored all the same"))
+        await asyncio.sleep(0)
+        assert anchorer.health().pending == 101
+        cancelled.cancel()
+        store.fault = None
+        return await asyncio.gather(*calls)
+
+    assert {each.status for each in asyncio.run(main())} == {"delivered"}
+    anchorer.close()
+    assert assert_verified(store).records == 101
+
+
+def test_aanchor_gives_up_at_timeout(store):
+    with anchorer_on(store, fail_closed=True, timeout=0.2) as anchorer:
+        store.fault = "down"
+        with pytest.raises(IncompleteTrailError, match=r"not confirmed within 0\.2 s"):
+            asyncio.run(anchorer.aanchor("x"))
+        store.fault = None
+
+
+def test_an_outcome_is_read_only_and_can_be_pickled(anchorer):
+    outcome = anchorer.anchor("x", chain="ledger")
+    for name in ("status", "error", "content", "event_bytes", "anything"):
+        with pytest.raises(AttributeError):
+            setattr(outcome, name, None)
+    assert pickle.loads(pickle.dumps(outcome)).envelope == outcome.envelope
+
+
+def test_a_kept_outcome_holds_little_more_than_its_bytes(anchorer):
+    anchorer.anchor("warm")
+    tracemalloc.start()
+    outcomes = [anchorer.anchor("x") for _ in range(20)]
+    sizes = {
+        len(each.event_bytes): tracemalloc.get_object_traceback(each.event_bytes)
+        for each in outcomes
+    }
+    ((size, origin),) = sizes.items()
+    held = [each.size for each in tracemalloc.take_snapshot().traces if each.traceback == origin]
+    tracemalloc.stop()
+    assert len(held) >= 20
+    assert max(held) < 2 * size

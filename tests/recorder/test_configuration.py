@@ -1,13 +1,25 @@
+import itertools
 import os
 import subprocess
 import sys
+import threading
 import traceback
+from datetime import datetime, timedelta
 
 import pytest
 
-from sanning_anchor import ConfigurationError, FsLogStore, keygen, verify
+from sanning_anchor import (
+    Anchorer,
+    ConfigurationError,
+    FsLogStore,
+    Selection,
+    StoreUnavailableError,
+    keygen,
+    verify,
+)
+from sanning_anchor.testing import MemoryStore
 from tests.support.faults import RemoteSigner
-from tests.support.trail import KEY, SEED, anchorer_on, assert_verified
+from tests.support.trail import KEY, SEED, SIGNER, anchorer_on, assert_verified
 
 
 class WrongKey(RemoteSigner):
@@ -134,3 +146,74 @@ print(sorted(heavy & sys.modules.keys()), [name for name in sys.modules if "goog
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert printed.stdout.splitlines() == ["verified", "[] []"]
+
+
+@pytest.mark.parametrize("role", ["log_store", "signer"])
+def test_a_passing_fault_at_construction_is_retried(role):
+    store, signer, calls = MemoryStore(), RemoteSigner(), itertools.count()
+
+    def fail_at_first(*message):
+        if next(calls) < 8:
+            raise StoreUnavailableError("503")
+
+    setattr(*((store, "prepare") if role == "log_store" else (signer, "fault")), fail_at_first)
+    with anchorer_on(store, signer=signer) as anchorer:
+        assert anchorer.anchor("x").status == "delivered"
+
+
+def test_a_store_that_hangs_at_construction_is_an_error():
+    store, release = MemoryStore(), threading.Event()
+    store.prepare = release.wait
+    with pytest.raises(ConfigurationError, match=r"the log store cannot be used: .*no answer"):
+        anchorer_on(store, timeout=0.1)
+    release.set()
+
+
+@pytest.fixture
+def variables(tmp_path, monkeypatch):
+    def set_variables(**values):
+        for name, value in values.items():
+            monkeypatch.setenv(f"SANNING_{name}", value)
+
+    monkeypatch.chdir(tmp_path)
+    SIGNER.save("agent.key")
+    set_variables(ENVIRONMENT="dev", AGENT_ID="a", SIGNER="agent.key", LOG_STORE="trail")
+    return set_variables
+
+
+def test_from_env(variables):
+    variables(
+        FAIL_CLOSED=" True\r", DELEGATE="0", SPOOL="", API_KEY=" ", LEASE='"600"', TIMEOUT="x"
+    )
+    with Anchorer.from_env(timeout=5) as anchorer:
+        assert anchorer.anchor("x").envelope["public_key"] == KEY
+        assert anchorer.fail_closed
+    store = FsLogStore("trail")
+    lease = store.read(next(iter(store.find(Selection())))).checkpoint.lease
+    assert datetime.fromisoformat(lease.end) - datetime.fromisoformat(lease.start) == timedelta(
+        0, 600
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, "") for name in ("ENVIRONMENT", "AGENT_ID", "SIGNER", "LOG_STORE")),
+        ("ENVIRONMENT", "prod"),
+        ("AGENT_ID", "a b"),
+        ("SIGNER", SEED),
+        ("LOG_STORE", "s4://user:hunter2@bucket"),
+        ("FAIL_CLOSED", "maybe"),
+        ("LEASE", "1h"),
+        ("TIMEOUT", "nan"),
+        ("SPOOL_FIRST", "yes"),
+        ("KEY_STORE", "trail"),
+        ("API_KEY", "sanning_prod_hunter2"),
+    ],
+)
+def test_from_env_names_the_variable_at_fault(name, value, variables):
+    variables(**{name: value})
+    with pytest.raises(ConfigurationError, match=f"^SANNING_{name}") as raised:
+        Anchorer.from_env()
+    assert "hunter2" not in str(raised.value)
+    assert SEED not in str(raised.value)

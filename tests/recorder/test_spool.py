@@ -1,6 +1,15 @@
 import pytest
 
-from sanning_anchor import ConfigurationError, StoreUnavailableError, copy, verify
+from sanning_anchor import (
+    ConfigurationError,
+    ObjectBackedStore,
+    StoreUnavailableError,
+    copy,
+    verify,
+)
+from sanning_anchor.recorder import spool as spool_module
+from sanning_anchor.testing import MemoryStore
+from sanning_anchor.testing.samples import race
 from tests.support.agents import QUESTION, agent_with
 from tests.support.faults import FaultyStore
 from tests.support.servers import eventually
@@ -92,3 +101,105 @@ def test_a_failing_spool_costs_nothing_while_the_store_is_merely_unsteady(store)
         store.only = lambda batch: store.attempts < 3
         assert anchorer.anchor(content=b"x").status == "delivered"
     assert_verified(store)
+
+
+def leave_in_spool(store, spool, records=3):
+    """A closed writer whose first batch is in the store, and whose others are in the spool."""
+    with anchorer_on(store, spool=spool) as anchorer:
+        anchorer.anchor("before")
+        store.fault = store.links_fault = "refuse"
+        for number in range(records):
+            assert anchorer.anchor(number).status == "buffered"
+    store.fault = store.links_fault = None
+
+
+@pytest.mark.parametrize("drained_by", ["itself", "copy", "the next anchorer"])
+def test_what_was_drained_leaves_the_spool(drained_by, store, tmp_path):
+    if drained_by == "itself":
+        with anchorer_on(store, spool=tmp_path, spool_first=True) as anchorer:
+            anchorer.anchor("x")
+    else:
+        leave_in_spool(store, tmp_path)
+        if drained_by == "copy":
+            copy(tmp_path, store)
+        else:
+            anchorer_on(store, spool=tmp_path).close()
+    assert_verified(store)
+    assert [path for path in tmp_path.glob("*/**/*") if path.is_file()] == []
+    other = MemoryStore()
+    with anchorer_on(other, spool=tmp_path) as anchorer:
+        anchorer.anchor("x")
+    assert assert_verified(other).records == 1
+
+
+def test_the_rest_of_a_writer_does_not_go_to_another_store(store, tmp_path, caplog):
+    leave_in_spool(store, tmp_path)
+    other = MemoryStore()
+    with anchorer_on(other, spool=tmp_path) as anchorer:
+        anchorer.anchor("x")
+    assert assert_verified(other).records == 1
+    assert "lacks its earlier batches" in caplog.text
+    anchorer_on(store, spool=tmp_path).close()
+    assert assert_verified(store).records == 4
+
+
+def test_a_spool_that_cannot_remove_still_drains(store):
+    spool = ObjectBackedStore(MemoryStore().objects)
+    leave_in_spool(store, spool)
+    for _ in range(2):
+        before = store.attempts
+        anchorer_on(store, spool=spool).close()
+        assert assert_verified(store).records == 4
+    assert store.attempts == before
+
+
+def test_anchorers_that_share_a_spool_drain_each_others_batches(tmp_path):
+    store = FaultyStore(delay=0.002)
+
+    def work(racer):
+        for _ in range(3):
+            with anchorer_on(store, spool=tmp_path, spool_first=True) as anchorer:
+                outcomes = [anchorer.anchor(n) for n in range(10)]
+            assert statuses(outcomes) == {"delivered"}
+
+    race(3, work)
+    assert assert_verified(store).records == 90
+
+
+def test_a_log_store_is_never_emptied_as_a_spool(tmp_path):
+    with anchorer_on(tmp_path / "a", spool=tmp_path / "b") as anchorer:
+        anchorer.anchor("x")
+    with pytest.raises(ConfigurationError, match=r"spool: .* it is a log store"):
+        anchorer_on(tmp_path / "b", spool=tmp_path / "a")
+    with anchorer_on(tmp_path / "b") as anchorer:
+        anchorer.anchor("x")
+    copy(tmp_path / "b", tmp_path / "backup")
+    assert assert_verified(tmp_path / "b").records == 1
+
+
+def test_spool_first_waits_for_no_log_store(store, tmp_path):
+    with anchorer_on(store, spool=tmp_path, spool_first=True, fail_closed=True) as anchorer:
+        store.fault = store.links_fault = "hang"
+        results = record(anchorer, agent_with(), QUESTION)
+        assert (statuses(results), store.attempts <= 1) == ({"buffered"}, True)
+        store.fault = store.links_fault = None
+    assert statuses(results) == {"delivered"}
+    assert_verified(store)
+
+
+def test_spool_first_uses_the_log_store_when_the_spool_fails(store):
+    spool = FaultyStore()
+    with anchorer_on(store, spool=spool, spool_first=True) as anchorer:
+        spool.fault = "refuse"
+        assert anchorer.anchor("x").status == "delivered"
+    assert_verified(store)
+
+
+def test_spool_first_gets_only_so_far_ahead_of_a_working_store(monkeypatch):
+    monkeypatch.setattr(spool_module, "MAX_LEAD_BATCHES", 5)
+    store, most = FaultyStore(delay=0.01), 0
+    with anchorer_on(store, spool=MemoryStore(), spool_first=True) as anchorer:
+        for number in range(40):
+            anchorer.anchor(number)
+            most = max(most, anchorer.health().buffered)
+    assert most < 15

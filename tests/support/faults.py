@@ -4,8 +4,17 @@ import threading
 import time
 
 from sanning_anchor import StoreError, StoreUnavailableError
-from sanning_anchor.testing import MemoryStore
+from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from tests.support.trail import SIGNER
+
+
+def _misbehave(store, attribute):
+    while getattr(store, attribute) == "hang":
+        time.sleep(0.005)
+    if getattr(store, attribute) == "refuse":
+        raise StoreError("access denied")
+    if getattr(store, attribute) == "down":
+        raise StoreUnavailableError("connection refused")
 
 
 class FaultyStore(MemoryStore):
@@ -18,31 +27,33 @@ class FaultyStore(MemoryStore):
         self.delay = delay
         self.attempts = 0
 
-    def _misbehave(self, attribute):
-        while getattr(self, attribute) == "hang":
-            time.sleep(0.005)
-        if getattr(self, attribute) == "refuse":
-            raise StoreError("access denied")
-        if getattr(self, attribute) == "down":
-            raise StoreUnavailableError("connection refused")
-
     def append(self, batch):
         self.attempts += 1
         time.sleep(self.delay)
         affected = self.only(batch)
         if affected:
-            self._misbehave("fault")
+            _misbehave(self, "fault")
         super().append(batch)
         if affected and self.fault == "lose reply":
             raise TimeoutError("no reply")
 
     def create(self, link):
-        self._misbehave("links_fault")
+        _misbehave(self, "links_fault")
         return super().create(link)
 
     def refuse_records_of(self, event_type):
         self.only = lambda batch: any(event_type.encode() in each.record for each in batch.entries)
         self.fault = "refuse"
+
+
+class FaultyKeyStore(MemoryKeyStore):
+    """`fault` is None, "refuse", "down" or "hang"."""
+
+    fault = None
+
+    def put(self, name, key):
+        _misbehave(self, "fault")
+        super().put(name, key)
 
 
 class RemoteSigner:

@@ -1,0 +1,237 @@
+"""Writers end with their lease, and what they sign lets a verifier rely on that."""
+
+import random
+import time
+from collections import defaultdict
+
+import orjson
+import pytest
+
+from sanning_anchor import AnchorCallbackHandler, Selection, SignerError, verify
+from sanning_anchor.formats.links import Claim, Head, NamedLink, parse_link
+from sanning_anchor.testing import MemoryKeyStore, MemoryStore
+from sanning_anchor.testing.samples import race
+from tests.support.faults import FaultyStore, RemoteSigner
+from tests.support.servers import eventually
+from tests.support.trail import KEY, SIGNER, anchorer_on, assert_verified, kinds
+
+HOUR = 3600
+
+
+@pytest.fixture
+def move_clock(monkeypatch):
+    real, offset = time.time, [-30 * 24 * HOUR]
+    monkeypatch.setattr(time, "time", lambda: real() + offset[0])
+    return lambda seconds: offset.insert(0, offset[0] + seconds)
+
+
+def writers_in(store):
+    """The batches of each writer, in order."""
+    writers = defaultdict(list)
+    for ref in sorted(store.find(Selection()), key=lambda ref: (ref.writer, ref.number)):
+        writers[ref.writer].append(store.read(ref))
+    return list(writers.values())
+
+
+def links_in(store, kind):
+    return [each for link in store.links() if isinstance(each := parse_link(link.data)[0], kind)]
+
+
+def envelopes_in(batches):
+    return [orjson.loads(entry.envelope) for batch in batches for entry in batch.entries]
+
+
+def assert_writers_are_sound(store):
+    claimed = {claim.writer for claim in links_in(store, Claim)}
+    closed = {head.writer for head in links_in(store, Head) if head.final}
+    accounted = {}
+    for batches in writers_in(store):
+        last = batches[-1].checkpoint
+        times = [each["signed_at"] for each in envelopes_in(batches)]
+        times += [batch.checkpoint.interval_start for batch in batches]
+        times += [batch.checkpoint.interval_end for batch in batches]
+        assert all(map(last.lease.holds, times))
+        assert [batch.checkpoint.final for batch in batches].count(True) == 1
+        assert last.final
+        assert last.writer in claimed & closed
+        assert last.successor in {None, *claimed}
+        accounted[last.writer] = {each["event_id"] for each in envelopes_in(batches)}
+        accounted[last.writer].update(*(batch.checkpoint.lost for batch in batches))
+    for link in links_in(store, NamedLink):
+        assert link.envelope["event_id"] in accounted[link.writer]
+
+
+def open_run(anchorer):
+    handler = AnchorCallbackHandler(anchorer)
+    handler.on_chain_start(None, {}, run_id="root")
+    return handler
+
+
+@pytest.mark.parametrize(("step", "writers"), [(-3, 1), (600, 1), (HOUR, 2), (-60, 2), (1e6, 2)])
+def test_a_record_outside_the_lease_belongs_to_a_new_writer(step, writers, store, move_clock):
+    with anchorer_on(store) as anchorer:
+        anchorer.anchor("before")
+        move_clock(step)
+        anchorer.anchor("after")
+    assert [batches[-1].checkpoint.successor for batches in writers_in(store)] == [None] * writers
+    assert_writers_are_sound(store)
+    assert_verified(store)
+
+
+def test_an_idle_writer_closes_and_leaves_no_successor(store):
+    with anchorer_on(store, lease=0.3) as anchorer:
+        anchorer.anchor("x")
+        eventually(lambda: any(head.final for head in links_in(store, Head)))
+        assert_verified(store)
+    assert len(links_in(store, Claim)) == 1
+
+
+def test_an_open_run_always_has_an_unclosed_writer(store, move_clock):
+    with anchorer_on(store) as anchorer:
+        handler = open_run(anchorer)
+        anchorer.flush()
+        move_clock(HOUR)
+        eventually(lambda: len(links_in(store, Claim)) == 2)
+        eventually(lambda: any(head.final for head in links_in(store, Head)))
+        (first,) = writers_in(store)
+        assert first[-1].checkpoint.successor == max(c.writer for c in links_in(store, Claim))
+        assert verify(store, KEY).verdict == "incomplete"
+        handler.on_chain_end({}, run_id="root")
+        handler.close()
+    assert_writers_are_sound(store)
+    assert assert_verified(store).runs == 1
+
+
+def test_losses_that_a_writer_cannot_store_are_listed_by_the_next(store, move_clock):
+    with anchorer_on(store) as anchorer:
+        handler = open_run(anchorer)
+        anchorer.flush()
+        old = writers_in(store)[0][0].checkpoint.writer
+        store.only, store.fault = lambda batch: batch.checkpoint.writer == old, "refuse"
+        handler.on_agent_action("lost", run_id="root")
+        anchorer.flush()
+        move_clock(HOUR)
+        handler.on_chain_end({}, run_id="root")
+        anchorer.flush()
+        (gap,) = handler.gaps
+        assert writers_in(store)[1][0].checkpoint.lost == [gap.event_id]
+        assert verify(store, KEY).verdict == "incomplete"
+        store.fault = None
+    assert_writers_are_sound(store)
+    assert kinds(verify(store, KEY)) == {"lost"}
+
+
+def test_a_final_checkpoint_whose_reply_was_lost_is_not_followed_by_another(store, move_clock):
+    with anchorer_on(store) as anchorer:
+        anchorer.anchor("x")
+        store.only, store.fault = lambda batch: batch.checkpoint.final, "lose reply"
+        move_clock(HOUR)
+        assert anchorer.anchor("y").status == "delivered"
+        store.fault = None
+    assert_writers_are_sound(store)
+    assert_verified(store)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_racing_threads_and_named_chains_across_short_leases(remote, store):
+    def work(racer):
+        while len(links_in(store, Claim)) < 4:
+            handler = open_run(anchorer)
+            assert anchorer.anchor("x", chain=f"c{racer % 2}").status == "delivered"
+            handler.on_chain_end({}, run_id="root")
+            handler.close()
+
+    signer = RemoteSigner(delay=0.002) if remote else SIGNER
+    with anchorer_on(store, signer=signer, lease=0.25) as anchorer:
+        race(4, work)
+    assert_writers_are_sound(store)
+    assert_verified(store)
+
+
+class Watched(FaultyStore):
+    """Notes each record that arrives before the one it follows is stored or listed as lost."""
+
+    def __init__(self):
+        super().__init__()
+        self.known, self.early = {None}, []
+        put = self.objects.put_if_absent
+
+        def put_and_check(key, data):
+            created = put(key, data)
+            for ref in self.find(Selection()):
+                if created and ref.name == key:
+                    self._check(self.read(ref))
+            return created
+
+        self.objects.put_if_absent = put_and_check
+
+    def _check(self, batch):
+        self.known.update(batch.checkpoint.lost)
+        for entry in batch.entries:
+            run = orjson.loads(entry.record)["metadata"].get("run", {})
+            if run.get("prev_event_id") not in self.known:
+                self.early.append(run)
+            self.known.add(orjson.loads(entry.envelope)["event_id"])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_record_gets_ahead_of_its_run_whatever_fails(seed, move_clock):
+    rng, store, keys = random.Random(seed), Watched(), MemoryKeyStore()
+    spool = FaultyStore() if seed % 2 else None
+    options = {"delegate": seed % 3 == 0, "spool_first": seed % 4 == 1, "key_store": keys}
+    with anchorer_on(store, spool=spool, **options) as anchorer:
+        handler = open_run(anchorer)
+        for _ in range(40):
+            choice = rng.random()
+            if choice < 0.2:
+                store.fault = store.links_fault = rng.choice([None, "refuse"])
+            elif choice < 0.4:
+                move_clock(rng.choice([HOUR, -HOUR, 30 * HOUR]))
+            elif choice < 0.6:
+                assert anchorer.flush()
+            else:
+                handler.on_agent_action("x" * 3000, run_id="root")
+        handler.on_chain_end({}, run_id="root")
+        handler.close(raise_on_gaps=False)
+        if spool is None:
+            store.fault = store.links_fault = None
+    store.fault = store.links_fault = None
+    anchorer_on(store, spool=spool or MemoryStore()).close()
+    assert store.early == []
+    assert_writers_are_sound(store)
+    assert verify(store, KEY, key_store=keys).verdict == (
+        "incomplete" if handler.gaps else "verified"
+    )
+
+
+def test_a_delegating_signer_signs_once_for_each_writer(store, move_clock):
+    signer, messages = RemoteSigner(), []
+    signer.fault = messages.append
+    with anchorer_on(store, signer=signer, delegate=True) as anchorer:
+        handler = open_run(anchorer)
+        anchorer.anchor("x", chain="ledger")
+        move_clock(HOUR)
+        anchorer.anchor("y", chain="ledger")
+        handler.on_chain_end({}, run_id="root")
+    assert [each.split(b"/")[1] for each in messages] == [b"probe", b"certificate", b"certificate"]
+    keys = [{each["public_key"] for each in envelopes_in(batches)} for batches in writers_in(store)]
+    assert len({KEY}.union(*keys)) == 3
+    assert anchorer.public_key == KEY
+    assert_writers_are_sound(store)
+    assert_verified(store)
+
+
+def test_a_certificate_that_is_refused_makes_gaps_until_it_is_given(store):
+    def refuse(message):
+        raise SignerError("the key is disabled")
+
+    signer = RemoteSigner()
+    with anchorer_on(store, signer=signer, delegate=True) as anchorer:
+        signer.fault = refuse
+        for chain in (None, "ledger"):
+            assert (
+                "the signer failed: the key is disabled" in anchorer.anchor("x", chain=chain).error
+            )
+        signer.fault = lambda message: None
+        assert anchorer.anchor("y").status == "delivered"
+    assert kinds(verify(store, KEY)) == {"lost"}
