@@ -1,6 +1,7 @@
 """Recording near Python's recursion limit, where any call may fail halfway through a record."""
 
 import _thread
+import sys
 from collections.abc import Callable
 from contextvars import copy_context
 
@@ -15,7 +16,11 @@ def _descend(frames: int) -> None:
 def is_nearly_full() -> bool:
     """Whether this thread's stack has too little room to add a record or report its gap."""
     try:
+        # The quick test: it raises unless the stack is deep. C calls use up the limit unseen.
+        sys._getframe(sys.getrecursionlimit() // 5)
         _descend(_FRAMES_NEEDED)
+    except ValueError:
+        return False
     except RecursionError:
         return True
     return False

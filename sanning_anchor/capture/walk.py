@@ -64,11 +64,13 @@ class Walk:
         self.size += size
         self.containers += 1
         if self.size > _QUICK_SIZE or self.containers > QUICK_ITEMS:
-            self.take_time()
-            check_content_length(self.size)
-            if self.containers > MAX_CONTAINERS:
-                limit = f"{MAX_CONTAINERS:,} lists and dicts"
-                raise UsageError(f"the content is over the limit of {limit}")
+            self._check_limits()
+
+    def _check_limits(self) -> None:
+        self.take_time()
+        check_content_length(self.size)
+        if self.containers > MAX_CONTAINERS:
+            raise UsageError(f"the content is over the limit of {MAX_CONTAINERS:,} lists and dicts")
 
     def take_time(self) -> None:
         """Called before slow work."""
@@ -112,7 +114,11 @@ class Walk:
                 copy[key] = self.sequence(item, depth) if item else []
             elif not (item is None or kind is int or kind is bool):
                 copy[key] = self.conversions[kind](self, item, depth)
-        self.spend(size)
+        # As `spend`, without a call on the busiest path.
+        self.size += size
+        self.containers += 1
+        if self.size > _QUICK_SIZE or self.containers > QUICK_ITEMS:
+            self._check_limits()
         return self._tool_result(copy) if "tool_call_id" in copy else copy
 
     def _tool_result(self, copy: dict[str, Any]) -> dict[str, Any]:
@@ -131,6 +137,8 @@ class Walk:
             kind = type(item)
             if kind is str:
                 size += len(item)
+            elif kind is dict:
+                copy[index] = self.mapping(item, depth + 1)
             elif not (item is None or kind is int or kind is bool):
                 copy[index] = self.conversions[kind](self, item, depth + 1)
         self.spend(size)
