@@ -1,12 +1,12 @@
 """Freezes what a callback was given into the bytes of a step's content."""
 
 import marshal
-import os
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
+from sanning_anchor._support.randomness import RandomHex
 from sanning_anchor.capture.conversions import CONVERSIONS
 from sanning_anchor.capture.error_masking import ErrorMasking
 from sanning_anchor.capture.masking import LABELS, Masking
@@ -51,10 +51,11 @@ def _remember(key: bytes, frozen: object, secrets: set[str]) -> None:
 class Snapshots:
     """One for each run, as a file or a secret seen in one step must stay out of the later ones."""
 
-    __slots__ = ("_copies", "_errors", "_masking", "files")
+    __slots__ = ("_copies", "_errors", "_masking", "_salts", "files")
 
     def __init__(self) -> None:
         self.files: dict[bytes, Any] = {}
+        self._salts = RandomHex(16)
         self._copies: Copies = {}
         self._errors = ErrorMasking()
         self._masking = Masking(self._errors.secrets)
@@ -86,7 +87,7 @@ class Snapshots:
         if repeated:
             frozen |= repeated
         # Without it, a short content could be guessed from its hash once it is erased or withheld.
-        frozen["salt"] = os.urandom(16).hex()
+        frozen["salt"] = self._salts.take()
         return _dumps(frozen)
 
     def _repeated(self, walk: Walk, value: object) -> object:

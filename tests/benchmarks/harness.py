@@ -14,6 +14,7 @@ from uv import find_uv_bin
 ROOT = Path(__file__).parents[2]
 WORK = ROOT / ".benchmarks"
 OURS, FASTEST, NEWEST, SIGNET = "ours", "0.15.0", "0.19.3", "signet"
+LANGFUSE = "langfuse"
 REPEATS = 3
 
 # The checkout goes last on the path, so that a peer imports its own package and only our tests.
@@ -30,7 +31,7 @@ def _requirements(peer):
     if peer == SIGNET:
         return ["signet-auth==0.11.0"]
     same = [f"{name}=={version(name)}" for name in ("langchain", "langchain-core", "langgraph")]
-    return [f"sanning-anchor[langchain,s3]=={peer}", *same]
+    return [peer if peer == LANGFUSE else f"sanning-anchor[langchain,s3]=={peer}", *same]
 
 
 @cache

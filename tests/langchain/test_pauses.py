@@ -86,9 +86,11 @@ def runs_in(store):
 
 
 def links(runs):
-    """For each run, the numbers of the earlier runs that it resumes."""
+    """For each run, the number of the run that it resumes: the latest that shares an id."""
     return [
-        [n for n, earlier in enumerate(runs[:at]) if set(run["resumes"]) & set(earlier["pauses"])]
+        [n for n, earlier in enumerate(runs[:at]) if set(run["resumes"]) & set(earlier["pauses"])][
+            -1:
+        ]
         for at, run in enumerate(runs)
     ]
 
