@@ -20,7 +20,7 @@ class _Pause(BaseCallbackHandler):
         self.on_chat_model_start = self.on_tool_start = lambda *_, **__: anchorer.flush()
 
 
-def _size(*folders):
+def size_of(*folders):
     return sum(
         path.stat().st_size for each in folders for path in Path(each).rglob("*") if path.is_file()
     )
@@ -30,7 +30,7 @@ def _key_store(store, encrypted):
     return {"key_store": f"{store}-keys"} if encrypted else {}
 
 
-def _fresh_text(length, seed):
+def fresh_text(length, seed):
     """`prose` runs out of paragraphs in a long run, which would flatter it. This never repeats."""
     words = prose(length, seed).split()
     return " ".join(random.Random(seed).sample(words, len(words)))
@@ -46,11 +46,11 @@ def conversation(store, rounds, result=4000, pdf=0, encrypted=False):
     anchorer = new_anchorer(store, **_key_store(store, encrypted))
     handler = sdk.AnchorCallbackHandler(anchorer)
     config = {"callbacks": [handler, _Pause(anchorer)], "recursion_limit": 9999}
-    agent_with(lambda key: _fresh_text(result, key), rounds).invoke(question, config)
+    agent_with(lambda key: fresh_text(result, key), rounds).invoke(question, config)
     records = len(handler.close())
     if IS_OURS:
         anchorer.close()
-    return {"records": records, "bytes": _size(store, f"{store}-keys")}
+    return {"records": records, "bytes": size_of(store, f"{store}-keys")}
 
 
 def recorded_and_verified(store, encrypted, **workload):
@@ -62,7 +62,7 @@ def recorded_and_verified(store, encrypted, **workload):
     assert verify(store, key, jobs=1, **options).verdict == "verified"
     records = figures["all_records"]
     return {
-        "bytes": _size(store, f"{store}-keys") / records,
+        "bytes": size_of(store, f"{store}-keys") / records,
         "recording": figures["cpu"],
         "verifying": 1e6 * (time.process_time() - started) / records,
     }

@@ -1,6 +1,8 @@
 """Fuzzes a reader, outside CI. Needs atheris.
 
-    python -m tests.fuzz batch|pack [CORPUS_FOLDER] -max_total_time=180
+    python -m tests.fuzz TARGET [CORPUS_FOLDER] -max_total_time=180
+
+TARGET is batch, pack, coded_batch, coded_pack or repeats.
 
 Mend what it finds, and keep the input as a case in test_fuzz_targets.py.
 """

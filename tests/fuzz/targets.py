@@ -1,30 +1,77 @@
-"""Turns a fuzzer's bytes into edits of the format-1 store or pack, and audits the result.
+"""Turns a fuzzer's bytes into edits of a store, a pack or coded contents, and audits the result.
 
 Edits are made under the compression, checksums and seals, so that they reach what lies behind.
 A finding is any exception that the public functions do not promise, or a forgery that verifies.
 """
 
+import io
 import json
+import random
 import tempfile
 import zipfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import sanning_anchor as api
 from sanning_anchor.formats.canonical import canonical, sha256
 from sanning_anchor.formats.merkle import Tree
+from sanning_anchor.formats.repeats import Sources
 from sanning_anchor.formats.statement import Signed, message_for
 from sanning_anchor.storage import batch_object, object_names
 from sanning_anchor.testing import MemoryStore
 from tests.audit.forging import read_zip, sealed, signed_envelope, write_zip
 from tests.audit.scenes import VECTORS, clone
+from tests.privacy.scene import Scene
 from tests.support.trail import KEY, SIGNER
 
 VECTOR = VECTORS / "format-1"
-api.copy(VECTOR / "store", STORE := MemoryStore())
-BATCHES = [(ref.name, STORE.read(ref)) for ref in sorted(STORE.find(api.Selection()))]
-PACK = {name: data for name, data in read_zip(VECTOR / "pack.zip").items() if name != "report.html"}
-PACK_RECORDS = api.verify(VECTOR / "pack.zip", KEY).records
+CONVERSATION = random.Random(0).randbytes(150_000).hex()
+
+
+class Sample(NamedTuple):
+    """A sound store and its pack."""
+
+    store: MemoryStore
+    batches: list
+    pack: dict
+    of_pack: api.Verification
+    options: dict
+
+    @classmethod
+    def of(cls, store, pack, **options):
+        batches = [(ref.name, store.read(ref)) for ref in sorted(store.find(api.Selection()))]
+        files = {name: data for name, data in read_zip(pack).items() if name != "report.html"}
+        of_pack = api.verify(pack, KEY, **options)
+        assert of_pack.verdict == api.verify(store, KEY, **options).verdict == "verified"
+        return cls(store, batches, files, of_pack, options)
+
+
+@cache
+def format_1():
+    api.copy(VECTOR / "store", store := MemoryStore())
+    return Sample.of(store, VECTOR / "pack.zip")
+
+
+@cache
+def coded():
+    """Runs that are encrypted, erased and held, and a long one in clear. The pack withholds some."""
+    scene = Scene()
+    with scene.anchorer() as anchorer:
+        for case in ("4471", "erased"):
+            scene.run(anchorer, case)
+    with scene.anchorer(key_store=None) as anchorer, api.recording(anchorer), api.step("long"):
+        for number in range(3):
+            with api.step("turn", kind="model", inputs=[number, CONVERSATION]):
+                anchorer.flush()
+    scene.erase("erased")
+    scene.hold("4471")
+    with tempfile.TemporaryDirectory() as folder:
+        pack = Path(folder, "pack.zip")
+        api.bundle(scene.store, pack, key_store=scene.keys, withhold="model")
+        return Sample.of(scene.store, pack, key_store=scene.keys, allow_withheld=True)
+
 
 ODD = (
     *(None, True, 0, 1, -1, 2**53 - 1, 2**63, 10**30, 0.5, [], {}, [[]], [None], {"": {}}),
@@ -101,13 +148,18 @@ def _signed_by_the_writer(entries, body, index):
     return api.Batch(Signed(body, SIGNER.sign(message_for("checkpoint", body))), index, entries)
 
 
-def batch(data):
-    choose, store = Choices(data), clone(STORE)
-    level, (key, original) = choose.pick(("object", "batch", "key holder")), choose.pick(BATCHES)
+def batch(data, sample=format_1):
+    sample = sample()
+    choose, store = Choices(data), clone(sample.store)
+    level, (key, original) = (
+        choose.pick(("object", "batch", "key holder")),
+        choose.pick(sample.batches),
+    )
     if level == "object":
         key = choose.pick(sorted(store.objects.data.keys() - {"sanning-anchor.json"}))
         store.objects.data[key] = choose.edit_bytes(store.objects.data[key])
-        assert _audit(store, choose).verdict == "failed" or store.objects.data == STORE.objects.data
+        is_unchanged = store.objects.data == sample.store.objects.data
+        assert _audit(store, choose, sample).verdict == "failed" or is_unchanged
         return
     entries, body, index = list(original.entries), original.signed.body, original.index_bytes
     for _ in range(choose.pick((1, 2, 4))):
@@ -119,7 +171,7 @@ def batch(data):
         elif entries:
             at = choose.pick(range(len(entries)))
             entries[at] = entries[at]._replace(
-                **{part: choose.edit_json(getattr(entries[at], part))}
+                **{part: choose.edit_json(getattr(entries[at], part) or b"")}
             )
     forged = api.Batch(Signed(body, original.signed.signature), index, entries, [])
     if level == "key holder":
@@ -128,12 +180,13 @@ def batch(data):
     with suppress(api.DamagedError):
         key = object_names.batch_key(forged)
     store.objects.data[key] = batch_object.encode(forged)
-    result = _audit(store, choose)
+    result = _audit(store, choose, sample)
     assert result.verdict == "failed" or level == "key holder" or forged == original
 
 
-def pack(data):
-    choose, files = Choices(data), dict(PACK)
+def pack(data, sample=format_1):
+    sample = sample()
+    choose, files = Choices(data), dict(sample.pack)
     level = choose.pick(("zip", "bundle", "sealed again", "sealed again"))
     members = json.loads(files["bundle.json"])
     if level == "bundle":
@@ -149,8 +202,34 @@ def pack(data):
             # The directory at the end says how all the rest is read.
             zipped, split = path.read_bytes(), choose.pick((0, -2500, -120))
             path.write_bytes(zipped[:split] + choose.edit_bytes(choose.edit_bytes(zipped[split:])))
-        result = _audit(path, choose)
-    assert result.verdict != "verified" or result.records == PACK_RECORDS
+        result = _audit(path, choose, sample)
+    assert result.verdict != "verified" or result.records == sample.of_pack.records
+    assert result.verdict != "verified" or all(
+        each in sample.of_pack.erasures for each in result.erasures
+    )
+
+
+def coded_batch(data):
+    batch(data, coded)
+
+
+def coded_pack(data):
+    pack(data, coded)
+
+
+def repeats(data):
+    """Edits the references of a large content, which lie under the compression."""
+    choose, first = Choices(data), CONVERSATION.encode()
+    second, encoder, decoder = first[150_000:] + b"new" + first[:150_000], Sources(), Sources()
+    decoder.restore(len(first), io.BytesIO(b"".join(encoder.shorten(first))).read)
+    stored = io.BytesIO(choose.edit_bytes(choose.edit_bytes(b"".join(encoder.shorten(second)))))
+
+    def read(length):
+        assert length >= 0
+        return stored.read(length).ljust(length)
+
+    with suppress(api.DamagedError):
+        assert len(decoder.restore(len(second), read)) == len(second)
 
 
 def _edit_body(body, choose):
@@ -168,18 +247,28 @@ def _edit_body(body, choose):
         member["stamp_ref"] = sha256(edited)
 
 
-def _audit(trail, choose):
+def _audit(trail, choose, sample):
     """Verifies the trail, and then tries one other command on it."""
-    result = api.verify(trail, KEY, witness_root=VECTOR / "witness-root.pem", jobs=1)
+    options, keys = sample.options, sample.options.get("key_store")
+    result = api.verify(trail, KEY, witness_root=VECTOR / "witness-root.pem", jobs=1, **options)
     with tempfile.TemporaryDirectory() as folder, suppress(api.UsageError, api.DamagedError):
         commands = (
             lambda: [api.show(trail, run.run_id) for run in api.runs(trail, keys=KEY).runs],
             lambda: api.verify(trail, KEY, api.Filters(case="4471", start="2027-01-02")),
             lambda: api.verify(trail, KEY, api.Filters(start="2027-01-02", end=result.end)),
             lambda: api.write_report(trail, result, Path(folder, "report.html")),
-            lambda: api.bundle(trail, Path(folder, "pack.zip")),
-            lambda: (api.copy(trail, MemoryStore()), api.export(trail, MemoryStore())),
+            lambda: api.bundle(trail, Path(folder, "pack.zip"), **options),
+            lambda: (
+                api.copy(trail, MemoryStore()),
+                api.export(trail, MemoryStore(), key_store=keys),
+            ),
             lambda: api.verify(trail, KEY, expect=api.heads(trail)),
+            lambda: (
+                keys
+                and api.erase(
+                    trail, "4471", key_store=keys, signer=SIGNER, reason="r", dry_run=True
+                )
+            ),
         )
         choose.pick(commands)()
     return result

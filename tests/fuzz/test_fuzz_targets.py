@@ -7,8 +7,8 @@ import pytest
 from tests.fuzz import targets
 
 
-@pytest.mark.parametrize("target", [targets.batch, targets.pack])
+@pytest.mark.parametrize("target", ["batch", "pack", "coded_batch", "coded_pack", "repeats"])
 def test_seeded_edits_neither_crash_an_audit_nor_pass_it(target):
     chance = random.Random(1)
-    for _ in range(100):
-        target(chance.randbytes(48))
+    for _ in range(60):
+        getattr(targets, target)(chance.randbytes(48))
