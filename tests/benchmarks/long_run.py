@@ -13,13 +13,13 @@ STEPS = int(os.environ.get("STEPS", "1500"))
 
 def record(store, keys):
     messages = []
-    with anchorer_on(store, key_store=keys) as anchorer, api.recording(anchorer, case_id="long"):
-        with api.step("agent"):
-            for number in range(STEPS):
-                messages.append({"role": "user", "content": fresh_text(1000, number)})
-                with api.step("reply", kind="model", inputs={"messages": messages}) as replying:
-                    anchorer.flush()
-                    replying.outputs = "ok"
+    anchorer = anchorer_on(store, key_store=keys)
+    with anchorer, api.recording(anchorer, case_id="long"), api.step("agent"):
+        for number in range(STEPS):
+            messages.append({"role": "user", "content": fresh_text(1000, number)})
+            with api.step("reply", kind="model", inputs={"messages": messages}) as replying:
+                anchorer.flush()
+                replying.outputs = "ok"
 
 
 def _rows(folder):

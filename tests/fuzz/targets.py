@@ -56,7 +56,7 @@ def format_1():
 
 @cache
 def coded():
-    """Runs that are encrypted, erased and held, and a long one in clear. The pack withholds some."""
+    """Encrypted, erased and held runs, and a long one in clear. The pack withholds some."""
     scene = Scene()
     with scene.anchorer() as anchorer:
         for case in ("4471", "erased"):
