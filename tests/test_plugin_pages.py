@@ -6,7 +6,12 @@ import ssl
 import subprocess
 import sys
 
-from sanning_anchor.testing import ChainStoreConformance, LogStoreConformance, SignerConformance
+from sanning_anchor.testing import (
+    ChainStoreConformance,
+    KeyStoreConformance,
+    LogStoreConformance,
+    SignerConformance,
+)
 from tests.support.servers import Handler, program, serving
 from tests.support.trail import SIGNER
 
@@ -84,4 +89,7 @@ def test_the_signer_page(docs, tmp_path):
 
 def test_the_store_page(docs, tmp_path):
     output = follow(docs / "store-plugin.md", tmp_path)
-    assert passed(output) == checks_of(LogStoreConformance, ChainStoreConformance)
+    kits = [LogStoreConformance, ChainStoreConformance]
+    if "open_key_store" in (docs / "store-plugin.md").read_text():
+        kits.append(KeyStoreConformance)
+    assert passed(output) == checks_of(*kits)
