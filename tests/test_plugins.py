@@ -66,7 +66,7 @@ def test_a_plugins_error_shows_no_password(login, install):
 
 
 def test_a_missing_library_names_the_extra(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("sanning_anchor_backends.aws.s3")]:
+    for name in [name for name in sys.modules if name.startswith("sanning_anchor_backends.aws")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "boto3", None)
     with pytest.raises(ConfigurationError, match=r"\.\[s3\]"):

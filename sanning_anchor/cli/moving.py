@@ -16,9 +16,12 @@ if TYPE_CHECKING:
 
 def _transfer(move: "Callable[..., Transfer]", as_json: bool, **given: Any) -> int:
     # As on Ctrl-C, the writes under way are finished, so that none is left out in between.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with progress_bar("copying") as progress:
-        result = move(progress=progress, **given)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with progress_bar("copying") as progress:
+            result = move(progress=progress, **given)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     if as_json:
         print_json(vars(result))
     else:

@@ -191,6 +191,11 @@ class BucketCases:
         assert store.read(ref).entries == list(batch.entries)
         assert site.proxy.faults() == [fault] * 2
 
+    def test_throttling_at_construction_is_outlasted(self, site):
+        site.proxy.fail("throttle", 10, WRITES)
+        record(site.url)
+        assert_verified(site.url, 3)
+
     def test_a_spool_is_drained_when_the_bucket_is_back(self, site, tmp_path):
         with anchorer_on(site.url, spool=tmp_path / "spool") as anchorer:
             site.proxy.fail("drop", methods=WRITES)

@@ -1,7 +1,7 @@
 import pytest
 
-from sanning_anchor import FsLogStore, verify
-from sanning_anchor.testing import ChainStoreConformance, LogStoreConformance
+from sanning_anchor import FsLogStore, Selection, verify
+from sanning_anchor.testing import ChainStoreConformance, LogStoreConformance, SampleWriter
 from tests.support.trail import KEY, anchorer_on
 
 
@@ -23,3 +23,13 @@ def test_a_planted_symlink_is_a_finding(target, tmp_path):
     result = verify(tmp_path, KEY)
     assert (result.verdict, result.records) == ("failed", 1)
     assert "batches/planted" in result.findings[0].message
+
+
+def test_a_write_makes_again_a_folder_that_another_process_tidied_away(tmp_path):
+    store, other, writer = FsLogStore(tmp_path), FsLogStore(tmp_path), SampleWriter()
+    store.append(writer.batch())
+    other.remove_batch(*other.find(Selection()))
+    other.tidy()
+    assert [path.name for path in tmp_path.iterdir()] == ["sanning-anchor.json"]
+    store.append(writer.batch())
+    assert [ref.number for ref in other.find(Selection())] == [1]

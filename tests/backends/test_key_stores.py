@@ -12,8 +12,10 @@ from sanning_anchor import (
     StoreUnavailableError,
     UsageError,
     doctor,
+    erase,
     open_key_store,
     open_log_store,
+    verify,
 )
 from sanning_anchor.plugins.loading import close, require_apart
 from sanning_anchor.testing import KeyStoreConformance, MemoryKeyStore
@@ -22,6 +24,7 @@ from tests.backends.test_gcs import role
 from tests.backends.test_s3_protections import become, policy  # noqa: F401
 from tests.support.cli import cli
 from tests.support.postgres import POLICIES, new_role, psql, sql
+from tests.support.trail import SIGNER, anchorer_on
 
 KEY = bytes(range(32))
 GONE = "deleted keys are gone"
@@ -71,6 +74,19 @@ def test_the_log_stores_own_place_is_refused(request, place):
         with pytest.raises(ConfigurationError, match="must be apart"):
             require_apart(open_key_store(refused), logs)
     require_apart(open_key_store(beside), logs, None)
+
+
+@pytest.mark.parametrize("place", ["s3_url", "gcs_url", "postgres_url"])
+def test_a_case_is_recorded_and_erased(request, place, tmp_path):
+    url = request.getfixturevalue(place)
+    with anchorer_on(tmp_path, key_store=url) as anchorer:
+        for case in ("4471", "5000"):
+            anchorer.anchor(b"secret", case_id=case)
+    assert len(list(open_key_store(url).names(""))) == 2
+    erase(tmp_path, "4471", key_store=url, signer=SIGNER, reason="asked to")
+    assert len(list(open_key_store(url).names(""))) == 1
+    result = verify(tmp_path, anchorer.public_key, key_store=url)
+    assert (result.verdict, [each.case_id for each in result.erasures]) == ("verified", ["4471"])
 
 
 def test_another_name_for_the_log_stores_place_is_refused(tmp_path, postgres_store, postgres_url):

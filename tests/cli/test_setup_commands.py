@@ -1,9 +1,14 @@
 """`keygen`, `plugins`, `doctor`, `copy` and `export`."""
 
-from sanning_anchor import open_signer
+import subprocess
+import sys
+
+from sanning_anchor import open_signer, verify
 from tests.support.authority import authority
 from tests.support.cli import cli, cli_json
-from tests.support.trail import KEY, SEED
+from tests.support.fault_proxy import fault_proxy
+from tests.support.servers import eventually
+from tests.support.trail import KEY, SEED, anchorer_on
 
 
 def test_keygen_writes_a_private_key_once(tmp_path):
@@ -16,14 +21,14 @@ def test_keygen_writes_a_private_key_once(tmp_path):
     _, said = cli_json("keygen", tmp_path / "other.key")
     assert said["public_key"] == open_signer(tmp_path / "other.key").public_key().hex()
     refused = cli("verify", tmp_path, "--key", path)
-    assert (refused.returncode, "is PEM" in refused.stderr) == (2, True)
+    assert (refused.returncode, "is a private key" in refused.stderr) == (2, True)
 
 
 def test_plugins_says_where_each_comes_from():
     assert "sanning_anchor_backends.local" in cli("plugins").stdout
     code, said = cli_json("plugins")
     (folder,) = (each for each in said["plugins"] if each["scheme"] == "file")
-    assert (code, folder["provides"]) == (0, ["log store", "chain store", "signer"])
+    assert (code, folder["provides"]) == (0, ["log store", "chain store", "key store", "signer"])
 
 
 def test_doctor_on_a_store_a_key_and_a_witness(office, tmp_path):
@@ -53,6 +58,22 @@ def test_copy_and_export(office, tmp_path):
         assert cli("verify", tmp_path / command, "--key", KEY).returncode == verdict
         assert cli(command, tmp_path / "nowhere", tmp_path / "new").returncode == 2
     assert not (tmp_path / "new").exists()
+
+
+def test_a_copy_that_is_terminated_leaves_out_no_batch_in_between(s3_server, tmp_path):
+    with anchorer_on(tmp_path) as anchorer:
+        for number in range(200):
+            anchorer.anchor(b"%d" % number)
+    bucket = s3_server.new_bucket()
+    with fault_proxy(s3_server.endpoint, delay=0.2) as proxy:
+        far = s3_server.url(bucket, endpoint_url=proxy.url)
+        with subprocess.Popen(
+            [sys.executable, "-m", "sanning_anchor", "copy", tmp_path, far]
+        ) as copy:
+            eventually(lambda: proxy.count() > 40, 60)
+            copy.terminate()
+    assert copy.returncode == 130
+    assert verify(s3_server.url(bucket), KEY).verdict == "incomplete"
 
 
 def test_with_no_command_it_lists_them():

@@ -1,8 +1,10 @@
 """A fleet upgrades one process at a time, so release 0.1 meets what this release writes."""
 
+from contextlib import closing
+
 import pytest
 
-from sanning_anchor import Filters, copy
+from sanning_anchor import Filters, Selection, copy, open_log_store
 from tests.support.released import Release
 from tests.support.trail import KEY, SEED, SUBJECT, anchorer_on, assert_verified
 
@@ -61,3 +63,16 @@ def test_an_old_writer_goes_on_beside_a_new_one(released, url, tmp_path):
     assert copy(url, tmp_path / "copy").problems == []
     assert assert_verified(tmp_path / "copy").records == 5
     assert_refuses(released, tmp_path / "copy")
+
+
+def test_postgres_keeps_the_meaning_of_old_rows(released, postgres_url):
+    step = """event_type="step.tool_start", metadata={"run": {"run_id": "mine"}}"""
+    old = released.start("-c", WRITER.replace('chain="ledger"', step), postgres_url)
+    assert old.communicate("old\n", timeout=120) == ("delivered\n", "")
+    with anchorer_on(postgres_url) as anchorer:
+        anchorer.anchor(b"new")
+    with closing(open_log_store(postgres_url)) as store:
+        for ref in store.find(Selection()):
+            batch = store.read(ref)
+            is_old = batch.checkpoint.checkpoint_version == 1
+            assert (batch.problems, ref.label) == ([], None if is_old else batch.label)
