@@ -4,12 +4,13 @@ import ast
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from sanning_anchor.capture.conversions import BINARY
 
 _MAX_PATH = 4096
+_QUICK_TO_PARSE = 2**16
 _MAX_REPR = 2**20
 _REPR_START = re.compile(r"[\[(]?(\{'|[A-Za-z_][\w.<>]*\(\w+=)|(?P<bare>\w+=)")
 _NOT_PYTHON = re.compile(
@@ -24,6 +25,14 @@ class DeclaredFile(NamedTuple):
     content_type: str | None = None
     only_if_it_exists: bool = False
     """True of a bare string, which is a path only if a regular file is there."""
+    unparsed: str | None = None
+    """In place of all else, a long result that may hold files. `parsed` finds them."""
+
+
+def parsed(files: Iterable[DeclaredFile]) -> Iterator[DeclaredFile]:
+    """Searches the long results among `files`, which is too slow for an event loop."""
+    for file in files:
+        yield from (file,) if file.unparsed is None else _in_text(file.unparsed)
 
 
 def files_returned(result: object) -> Iterator[DeclaredFile]:
@@ -56,16 +65,20 @@ def files_in_blocks(blocks: list[Any]) -> Iterator[DeclaredFile]:
 def _whole(result: object) -> Iterator[DeclaredFile]:
     """Under an agent a result arrives as text: JSON where it could be, else its `repr`."""
     yield from _one(result, needs_name=True)
-    if not isinstance(result, str):
-        return
-    if result.startswith(("b'", 'b"', "bytearray(b")):
-        yield from _bytes_in_repr(result)
-    elif "path" in result and "name" in result:
+    if isinstance(result, str):
+        is_long = len(result) > _QUICK_TO_PARSE
+        yield from (DeclaredFile(unparsed=result),) if is_long else _in_text(result)
+
+
+def _in_text(text: str) -> Iterator[DeclaredFile]:
+    if text.startswith(("b'", 'b"', "bytearray(b")):
+        yield from _bytes_in_repr(text)
+    elif "path" in text and "name" in text:
         try:
-            parsed = json.loads(result)
+            value = json.loads(text)
         except (ValueError, RecursionError):
-            parsed = _fields_in_repr(result)
-        for item in parsed if isinstance(parsed, list) else (parsed,):
+            value = _fields_in_repr(text)
+        for item in value if isinstance(value, list) else (value,):
             yield from _object(item, needs_name=True)
 
 

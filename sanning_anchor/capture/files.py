@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from sanning_anchor.capture.conversions import remember_file
-from sanning_anchor.capture.declared_files import DeclaredFile
+from sanning_anchor.capture.declared_files import DeclaredFile, parsed
 from sanning_anchor.capture.fields import Fields, known, text
 from sanning_anchor.capture.snapshot import Snapshots
 from sanning_anchor.errors import ConfigurationError
@@ -66,7 +66,7 @@ class FileReader:
 
     def records(self, files: Iterable[DeclaredFile], snapshots: Snapshots) -> Iterator[FileRecord]:
         seen: dict[str, set[str | None]] = {}
-        for position, file in enumerate(files):
+        for position, file in enumerate(parsed(files)):
             located = None if file.path is None else self._locate(file.path)
             if file.only_if_it_exists and not os.path.isfile(located or ""):
                 continue
