@@ -26,6 +26,8 @@ def is_collecting() -> bool:
 
 
 class PutOff:
+    """Runs actions soon, in order, on a thread of their own."""
+
     def __init__(self) -> None:
         self._actions: deque[Callable[[], object]] = deque()
         self._lock = threading.RLock()
@@ -37,6 +39,7 @@ class PutOff:
             _thread.start_new_thread(self.catch_up, ())
 
     def catch_up(self) -> None:
+        """Returns once every action added so far has run."""
         with self._lock:
             while self._actions:
                 self._actions.popleft()()

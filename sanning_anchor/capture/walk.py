@@ -22,8 +22,8 @@ _SURROGATE = re.compile("([\ud800-\udfff])")
 _DECIMAL_BITS = 10_000
 
 Conversion = Callable[["Walk", Any, int], Any]
-Copies = dict[int, tuple[Any, int]]
-"""By the id of a mapping that a run has recorded: its copy, and the size of that."""
+Copies = dict[int, tuple[Any, int, object]]
+"""By the id of a mapping that a run has recorded: its copy, the size of that, and itself."""
 
 
 class NeedsCare(Exception):
@@ -80,7 +80,7 @@ class Walk:
     def recurring(self, value: dict[str, Any], depth: int) -> Any:
         """`mapping` for what many steps of a run repeat, such as a message.
 
-        Comparing it with its earlier copy costs a tenth of copying it again.
+        Comparing it with its earlier copy costs a third of copying it again.
         """
         if earlier := self.copies.get(id(value)):
             try:
@@ -95,7 +95,7 @@ class Walk:
         if self.size - size <= _LARGEST_COPY and len(self.errors) == errors:
             if len(self.copies) >= _MAX_COPIES:
                 self.copies.clear()
-            self.copies[id(value)] = copy, self.size - size
+            self.copies[id(value)] = copy, self.size - size, value
         return copy
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:

@@ -2,6 +2,7 @@ import base64
 import dataclasses
 import hashlib
 import http
+import json
 import os
 from pathlib import Path
 
@@ -95,6 +96,16 @@ def test_every_shape_gives_one_record(result, how, files_of, store):
     assert file.metadata["run"]["seq"] == end.metadata["run"]["seq"] + 1
 
 
+def test_a_file_in_a_long_result(files_of):
+    (file,) = files_of(json.dumps({"name": "a", "path": "out.csv", "log": "x" * 99_000}), "direct")
+    assert file.metadata["artifact"]["sha256"] == HASH
+
+
+def test_a_command_with_no_call_id_is_not_credited_with_older_files(files_of):
+    older, newer = (ToolMessage("x", tool_call_id=each, artifact=DATA) for each in "ab")
+    assert files_of(Command(update={"messages": [older, newer]}), "direct") == []
+
+
 def test_a_list_of_artifacts(files_of):
     first, second = files_of(
         ({"path": "out.csv", "content_type": "text/csv"}, b"", {"rows": 3}, "prose")
@@ -160,7 +171,8 @@ def test_bytes_stay_out_of_every_later_step(anchorer, store):
 
 @pytest.mark.parametrize("result", [DATA, "out.csv"])
 def test_store_keeps_the_bytes(result, files_of, anchorer, store):
-    assert files_of(result, store=True)[0].content == DATA
+    (file,) = files_of(result, store=True)
+    assert (file.content, file.metadata["artifact"]["stored"]) == (DATA, True)
     anchorer.close()
     assert_verified(store)
 
