@@ -9,7 +9,7 @@ from tests.benchmarks.subject import new_anchorer
 from tests.benchmarks.workloads import capture, replay
 
 
-def _renamed(calls):
+def renamed(calls):
     """The same run under new ids, made as LangChain makes them."""
     ids = {None: None}
     for name, arguments, options in calls:
@@ -32,7 +32,7 @@ def fill(workload, runs, store):
     with new_anchorer(store) as anchorer:
         for n in range(runs):
             with AnchorCallbackHandler(anchorer, case_id=f"case-{n}") as handler:
-                replay(_renamed(captured[n % 50]), handler)
+                replay(renamed(captured[n % 50]), handler)
             records += len(handler.results)
             if n == runs // 2:
                 middle = handler.results[0].run_id
