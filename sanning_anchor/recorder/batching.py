@@ -19,6 +19,8 @@ GATHER_SECONDS = 0.2
 BATCH_RECORDS = 2048
 BATCH_BYTES = 16 * 2**20
 _MAX_PASSED_OVER = 4096
+_REGROUP_SHARE = 0.2
+_LONGEST_REGROUP_SECONDS = 0.01
 _POLLS_BEFORE_SLEEP = 10
 _SLEEP_SECONDS = 1.0
 
@@ -47,6 +49,7 @@ class Batching:
         self._hurried = False
         self._asleep = False
         self._idle_polls = 0
+        self._last_waiters, self._regroup_until = 0, 0.0
         self._finishing = False
         self._stopped = False
         self.finished = False
@@ -73,7 +76,7 @@ class Batching:
         self._bell.ring()
 
     def _hurry_if_awaited(self) -> None:
-        if self._ledger.has_waiters():
+        if self._ledger.waiter_count():
             self.hurry()
 
     def finish(self) -> None:
@@ -122,7 +125,18 @@ class Batching:
             self._bell.wait(self._writers.seconds_to_close(GATHER_SECONDS))
         if self._queue:
             self._idle_polls = 0
+            self._regroup()
         self._hurried = False
+
+    def _regroup(self) -> None:
+        """Gives the callers that the last write released a moment to come back.
+
+        Otherwise they just miss the next write, and each waits for two.
+        """
+        while self._ledger.waiter_count() < self._last_waiters and not self._finishing:
+            if (left := self._regroup_until - time.monotonic()) <= 0:
+                return
+            self._bell.wait(left)
 
     def _write_batch(self) -> bool:
         """Stores the next batch, or makes gaps of it. Returns whether more is due at once."""
@@ -134,7 +148,11 @@ class Batching:
             self._ledger.fail(items, error)
             self.backlog.failed()
         else:
-            self.backlog.progressed(time.monotonic() - started)
+            took = time.monotonic() - started
+            self.backlog.progressed(took)
+            self._last_waiters = self._ledger.waiter_count()
+            moment = min(took * _REGROUP_SHARE, _LONGEST_REGROUP_SECONDS)
+            self._regroup_until = time.monotonic() + moment
             self._forward(items)
         self.backlog.remove(items)
         return has_more

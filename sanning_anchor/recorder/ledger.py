@@ -39,8 +39,8 @@ class Ledger:
         """The pending records, oldest first, each with the monotonic time of its admission."""
         return self._pending.copy()
 
-    def has_waiters(self) -> bool:
-        return bool(self._waiters)
+    def waiter_count(self) -> int:
+        return len(self._waiters)
 
     def watch(self, items: Iterable[Item], wake: Wake) -> bool:
         """Calls `wake` when none of `items` is pending. False if none is now."""
