@@ -70,15 +70,17 @@ class Absence(NamedTuple):
     """Known from the record that follows them."""
     writer: str | None
     """The writer of that record."""
+    is_between_writers: bool
+    """Whether the record before them is present, and in another writer."""
 
 
 def judge_absence(
     absence: Absence, closing: Closing | None, allowed: AllowedAbsences
 ) -> Finding | None:
     """Returns the finding for an absence, or None if it lies before the period."""
-    run_id, first, last, last_event_id, writer = absence
-    start = allowed.earlier_start(writer) if first == 0 else "removed"
-    if start == "allowed":
+    run_id, first, last, last_event_id, writer, is_between_writers = absence
+    start = allowed.earlier_start(writer) if first == 0 or is_between_writers else "removed"
+    if start == "allowed" and first == 0:
         return None
     listed = (closing.record_ids or []) if closing else []
     absent = listed[first : last + 1] or [last_event_id or ""]
@@ -90,9 +92,12 @@ def judge_absence(
     event_id = unexplained[0] or None
     if allowed.some_are_archived:
         return Finding("archived", f"{missing}, and may be in an archived batch", run_id, event_id)
-    if start == "unproven":
-        message = f"{missing}. It may lie before the period that the pack was made for: give --from"
-        return Finding("starts_earlier", message, run_id, event_id)
+    if start != "removed":
+        if first == 0:
+            message = f"{missing}. It may lie before the period of this pack: give --from"
+        else:
+            message = f"{missing}. A clock that jumped may have put it before the period"
+        return Finding("before_period", message, run_id, event_id)
     hint = f". {IF_EXPIRED}" if first == 0 else ""
     return Finding(
         "missing_record", f"{missing}, and its writer reported no loss{hint}", run_id, event_id

@@ -28,7 +28,7 @@ KINDS: dict[str, Verdict] = {
     "lost": "incomplete",
     "run_not_closed": "incomplete",
     "writer_not_closed": "incomplete",
-    "starts_earlier": "incomplete",
+    "before_period": "incomplete",
     "archived": "incomplete",
     "erasure_not_finished": "incomplete",
     "withheld": "incomplete",

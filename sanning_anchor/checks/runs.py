@@ -176,8 +176,7 @@ class Runs:
             is_cut = chain.is_open and not allowed.later_end(last.last_writer, last.run_id)
             by_a_crash = first.first == 0 and crashed(last.last_writer)
             if (is_cut and not by_a_crash) or any(
-                finding and finding.kind == "missing_record"
-                for finding in _check_joints(chain, allowed)
+                finding and finding.kind != "lost" for finding in _check_joints(chain, allowed)
             ):
                 run_ids.add(first.run_id)
         return run_ids
@@ -251,14 +250,16 @@ def _check_joints(chain: _Chain, allowed: AllowedAbsences) -> Iterator[Finding |
         expected = first.first - (author is None)
         if author not in (None, _digest(first.author)):
             yield _broken(first, _CHANGED_AUTHOR)
+    writer = first.first_writer
     for fragment in chain.fragments:
         if fragment.first > expected:
             span = expected, fragment.first - 1
-            absence = Absence(fragment.run_id, *span, fragment.start[2], fragment.first_writer)
+            after = fragment.start[2], fragment.first_writer, fragment.first_writer != writer
+            absence = Absence(fragment.run_id, *span, *after)
             yield judge_absence(absence, chain.closing, allowed)
         elif fragment is not first:
             yield _broken(fragment, "does not point at the record before it")
-        expected = fragment.end[1]
+        expected, writer = fragment.end[1], fragment.last_writer
 
 
 def _tell_apart(fragments: list[Fragment], closed_ends: dict[bytes, bytes]) -> Iterable[_Chain]:

@@ -86,6 +86,15 @@ def _is_named_by_the_threat_model(honest, tampered, question):
     return any(key.split("/")[-2] in cut & (at_work | ahead) for key in gone if "/heads/" in key)
 
 
+def _expired(honest, tampered, question):
+    """The honest store without the batches from before the period that were tampered with."""
+    expired, start = clone(honest), api.Filters(**question["filters"]).selection().start or ""
+    for ref in honest.find(api.Selection()):
+        if ref.end < start and tampered.objects.data.get(ref.name) != honest.objects.data[ref.name]:
+            del expired.objects.data[ref.name]
+    return expired
+
+
 def violations(history, seed, ask=acting.ask, commands=COMMANDS, questions=10, forgeries=6):
     """Yields each answer that breaks a promise."""
     chance, honest = random.Random(seed), in_memory(history.store)
@@ -112,7 +121,9 @@ def violations(history, seed, ask=acting.ask, commands=COMMANDS, questions=10, f
         for question, truth in zip(asked, answers, strict=True):
             verdict, shown = answer(tampered, question)
             is_wrong = verdict == "verified" and (verdict, shown) != tuple(truth)
-            if is_wrong and not _is_named_by_the_threat_model(honest, tampered, question):
+            if not is_wrong or _is_named_by_the_threat_model(honest, tampered, question):
+                continue
+            if (verdict, shown) != tuple(answer(_expired(honest, tampered, question), question)):
                 yield f"a changed answer is verified: {truth} became {shown}", question, edits
 
 
