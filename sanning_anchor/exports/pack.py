@@ -79,27 +79,27 @@ def bundle(
         try:
             with writing(target) as temporary:
                 of_store = _write_records(store, request, temporary, key, withholding)
+                is_failed = of_store.verdict == "failed"
+                if is_failed and not of_store.records:
+                    raise _WouldHideFailure
                 of_pack = _add_report(temporary, request, target.name)
-                if of_store.verdict == "failed" and of_pack.verdict != "failed":
+                if is_failed and of_pack.verdict != "failed":
                     raise _WouldHideFailure
         except _WouldHideFailure:
             return _result(of_store, written=False)
-    # A pack can be less than its store: it may lack contents, or checkpoints.
-    more = [
-        each
-        for each in of_pack.findings
-        if each.kind not in {known.kind for known in of_store.findings}
-    ]
-    more = [each for each in more if each.kind != "declared_incomplete"]
+    return _result(_narrowed(of_store, of_pack), written=True)
+
+
+def _narrowed(of_store: Verification, of_pack: Verification) -> Verification:
+    """Adds to the store's verdict what only the pack lacks, such as withheld contents."""
+    known = {"declared_incomplete", *(each.kind for each in of_store.findings)}
+    findings = [each for each in of_pack.findings if each.kind not in known]
     limits = [
         each
         for each in of_pack.limits
         if each not in of_store.limits and not each.startswith(WHEN_MADE)
     ]
-    return _result(
-        replace(of_store, findings=of_store.findings + more, limits=of_store.limits + limits),
-        written=True,
-    )
+    return replace(of_store, findings=of_store.findings + findings, limits=of_store.limits + limits)
 
 
 def _result(verification: Verification, written: bool) -> Bundled:

@@ -16,6 +16,7 @@ BENCHMARKS = {
     "plane": "remote",
     "auditing": "auditing",
     "memory": "auditing",
+    "history": "history",
 }
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
