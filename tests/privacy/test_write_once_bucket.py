@@ -25,7 +25,7 @@ def every_version(server, bucket):
 
 
 async def serve(anchorer):
-    agent = agent_with(rounds=2)
+    agent = agent_with()
 
     async def request(case):
         handler = api.AnchorCallbackHandler(anchorer, case_id=case)
@@ -94,7 +94,7 @@ def test_one_of_sixteen_customers_is_erased(minio_server, tmp_path):
 
     pack = tmp_path / "pack.zip"
     assert api.bundle(trail, pack, keys=KEY, key_store=keys).verdict == "verified"
-    for arguments in ([trail], [trail, "--key-store", keys], [pack]):
+    for arguments in ([trail, "--jobs", 1], [trail, "--key-store", keys], [pack]):
         done = cli("verify", *arguments, "--key", KEY)
         assert done.returncode == 0, done.stdout
         (line,) = (each for each in done.stdout.splitlines() if "Request 17" in each)
