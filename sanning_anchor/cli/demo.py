@@ -27,7 +27,7 @@ _SEED = hashlib.sha256(b"sanning-anchor demo").digest()
 @options.as_json
 def demo(store: str, model: str | None, as_json: bool) -> int:
     """Record a proposal, an approval and a letter, then verify and show them."""
-    from sanning_anchor.cli.views import print_result
+    from sanning_anchor.cli.views import print_story
     from sanning_anchor.langchain.demo_agent import CLAIM, REVIEWER, claims_agent
 
     letter = _FOLDER / "decision-4471.txt"
@@ -52,7 +52,7 @@ def demo(store: str, model: str | None, as_json: bool) -> int:
     else:
         say(f"{CLAIM} The agent answered: {answer}")
         say()
-        print_result(shown)
+        print_story(shown)
         say()
         say("The demo's key is public; make your own with keygen. Try next:", bold=True)
         where = shlex.quote(redact(store))

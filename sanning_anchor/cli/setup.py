@@ -39,7 +39,8 @@ def plugins(as_json: bool) -> int:
             (each.scheme, each.distribution, each.module, each.problem or ", ".join(each.provides))
             for each in installed
         ]
-        print_table(("scheme", "from", "module", "provides"), rows)
+        header = "scheme", "from", "module", "provides"
+        print_table([dict(zip(header, row, strict=True)) for row in rows])
     return 0
 
 

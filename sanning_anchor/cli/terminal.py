@@ -1,9 +1,10 @@
 """Printing. All text passes through `printable`, so nothing recorded can drive the terminal."""
 
 import json
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,6 +16,7 @@ EXIT_CODES = {"verified": 0, "failed": 1, "incomplete": 3}
 COLOURS = {"verified": "green", "incomplete": "yellow", "failed": "red"}
 
 _PROGRESS_AFTER_SECONDS = 0.5
+_NOT_ASCII = re.compile(r"[^\x00-\x7e]+")
 
 
 def say(text: str = "", colour: str | None = None, bold: bool = False) -> None:
@@ -30,12 +32,44 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    cells = [list(map(printable, row)) for row in (header, *rows)]
+def print_json_stream(value: object) -> None:
+    """`print_json` for more than memory holds. A function in `value` gives its own JSON text."""
+    sys.stdout.writelines(_json_pieces(value))
+    click.echo()
+
+
+def _json_pieces(value: object) -> Iterator[str]:
+    if callable(value):
+        yield _NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], value())
+    elif isinstance(value, dict):
+        yield "{"
+        for at, (key, each) in enumerate(value.items()):
+            yield f"{', ' if at else ''}{json.dumps(key)}: "
+            yield from _json_pieces(each)
+        yield "}"
+    elif isinstance(value, list):
+        yield "["
+        for at, each in enumerate(value):
+            yield ", " if at else ""
+            yield from _json_pieces(each)
+        yield "]"
+    else:
+        yield json.dumps(value)
+
+
+def print_table(rows: Sequence[Mapping[str, str]]) -> None:
+    """Each row has its cells by heading. A column that is empty throughout is left out."""
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    cells = [header, *([printable(row[name]) for name in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     say(lines[0], bold=True)
     click.echo("\n".join(lines[1:]))
+
+
+def labelled(**values: str | None) -> list[str]:
+    """Each value that is known, after its name."""
+    return [f"{name} {value}" for name, value in values.items() if value]
 
 
 def counted(number: int, noun: str) -> str:

@@ -72,6 +72,10 @@ def models_of(record: Record) -> list[str]:
     return [name for name in names if name]
 
 
+def provider_of(record: Record) -> str | None:
+    return record.text("gen_ai", "provider", "name")
+
+
 def tool_of(record: Record) -> str | None:
     """The tool that this step is a call of."""
     return record.text("gen_ai", "tool", "name")

@@ -4,12 +4,15 @@ import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
 from sanning_anchor._support.user_input import local_path
 from sanning_anchor.checks.findings import BEST_FIRST, Verdict, worst
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import NoMatchError, UsageError
+from sanning_anchor.formats.facts import tool_of
+from sanning_anchor.query.verdicts import Verdicts
 from sanning_anchor.storage.opening import StoreLike
 from sanning_anchor.verifier.examination import examine
 from sanning_anchor.verifier.filters import EVERYTHING, Filters
@@ -29,24 +32,26 @@ class Commitment:
     environment: str
     run_id: str | None
     case_id: str | None
+    actor: str | None
     tool: str | None
     name: str | None
 
 
 @dataclass(frozen=True)
 class CheckedFile:
+    """A file, and the records that commit to its bytes."""
+
     path: str
     sha256: str
     steps: list[Commitment]
-
-    @property
-    def verdict(self) -> Verdict:
-        """That of its best step, and `failed` with none."""
-        return min((step.verdict for step in self.steps), key=BEST_FIRST.index, default="failed")
+    verdict: Verdict
+    """That of its best step. With none it is `failed`, or `incomplete` if batches are archived."""
 
 
 @dataclass(frozen=True)
 class FileCheck:
+    """The result of `check`."""
+
     files: list[CheckedFile]
     verification: Verification
     """Of the runs concerned."""
@@ -57,8 +62,7 @@ class FileCheck:
 
     def as_json(self) -> dict[str, Any]:
         files = [
-            {**vars(file), "verdict": file.verdict, "steps": [vars(step) for step in file.steps]}
-            for file in self.files
+            {**vars(file), "steps": [vars(step) for step in file.steps]} for file in self.files
         ]
         return {**self.verification.as_json(), "verdict": self.verdict, "files": files}
 
@@ -71,20 +75,48 @@ def _hash_file(path: str | os.PathLike[str]) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _commitment(parsed: CheckedRecord, verification: Verification) -> Commitment:
-    record, envelope = parsed.record, parsed.envelope
+def _commitment(checked: CheckedRecord) -> Commitment:
+    record, envelope = checked.record, checked.envelope
     return Commitment(
-        verdict=worst((verification.verdict_of(parsed.run_id), parsed.verdict)),
+        verdict=checked.verdict,
         event_id=envelope.event_id,
         event_type=record.event_type,
         time=envelope.signed_at,
         agent_id=record.subject.agent_id,
         environment=envelope.environment,
-        run_id=parsed.run_id,
+        run_id=checked.run_id,
         case_id=record.context.case_id,
-        tool=record.text("gen_ai", "tool", "name") or record.text("run", "name"),
+        actor=record.context.actor,
+        tool=tool_of(record) or record.text("run", "name"),
         name=record.text("artifact", "name"),
     )
+
+
+def _commitments(
+    hashes: frozenset[str], records: Iterable[CheckedRecord]
+) -> list[tuple[str, Commitment]]:
+    return [
+        (digest, _commitment(checked))
+        for checked in records
+        if (digest := checked.record.event.content_hash) in hashes
+    ]
+
+
+def _search(
+    trail: StoreLike, request: Request, hashes: frozenset[str]
+) -> tuple[dict[str, list[Commitment]], Verification]:
+    found: list[tuple[str, Commitment]] = []
+    request = replace(request, extent="runs", content_hashes=hashes)
+    try:
+        examined = examine(trail, request, partial(_commitments, hashes), found.extend)
+    except NoMatchError:
+        return {}, Verification([])
+    verdicts = Verdicts(examined.verification)
+    steps: dict[str, list[Commitment]] = {}
+    for digest, step in sorted(found, key=lambda each: each[1].time):
+        verdict = worst((step.verdict, verdicts.of(step.run_id, step.event_id)))
+        steps.setdefault(digest, []).append(replace(step, verdict=verdict))
+    return steps, examined.verification
 
 
 def check(
@@ -94,26 +126,31 @@ def check(
     filters: Filters = EVERYTHING,
     **options: Unpack[Options],
 ) -> FileCheck:
-    """Finds the steps that commit to each file, by its bytes alone, and verifies their runs."""
+    """Finds the records that commit to each file, by its bytes alone, and verifies their runs.
+
+    Args:
+        keys, filters, options: As for `verify`.
+
+    Raises:
+        UsageError: A file cannot be read, or an argument cannot be used.
+    """
     request = Request.to_verify(keys, filters, **options)
     paths = [files] if isinstance(files, str | os.PathLike) else files
     digests = {os.fspath(path): _hash_file(path) for path in paths}
     if not digests:
         raise UsageError("there is no file to check")
     hashes = frozenset(digests.values())
-    matches: list[CheckedRecord] = []
-    try:
-        verification = examine(
-            trail,
-            replace(request, extent="runs", content_hashes=hashes),
-            lambda records: matches.extend(
-                each for each in records if each.record.event.content_hash in hashes
-            ),
-        ).verification
-    except NoMatchError:
-        verification = Verification([])
-    steps: dict[str, list[Commitment]] = {digest: [] for digest in hashes}
-    for parsed in sorted(matches, key=lambda each: each.envelope.signed_at):
-        steps[parsed.record.event.content_hash].append(_commitment(parsed, verification))
-    checked = [CheckedFile(path, digest, steps[digest]) for path, digest in digests.items()]
+    steps, verification = _search(trail, request, hashes)
+    if steps and (absent := hashes.difference(steps)):
+        # Only a search that finds nothing says which batches it could not read.
+        unread = _search(trail, request, absent)[1].findings
+        findings = list(dict.fromkeys((*verification.findings, *unread)))
+        verification = replace(verification, findings=findings)
+    some_are_archived = any(each.kind == "archived" for each in verification.findings)
+    if_absent: Verdict = "incomplete" if some_are_archived else "failed"
+    checked = []
+    for path, digest in digests.items():
+        found = steps.get(digest, [])
+        best = min((step.verdict for step in found), key=BEST_FIRST.index, default=if_absent)
+        checked.append(CheckedFile(path, digest, found, best))
     return FileCheck(checked, verification)

@@ -1,27 +1,37 @@
 """`runs` and `show`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
+from sanning_anchor.checks.findings import Finding
 from sanning_anchor.checks.records import CheckedRecord
-from sanning_anchor.errors import DamagedError, NoMatchError
+from sanning_anchor.errors import DamagedError, NoMatchError, UsageError
 from sanning_anchor.plugins.protocols import Depth
-from sanning_anchor.query.summary import RunSummary
-from sanning_anchor.query.tree import Gathering, RunTree
+from sanning_anchor.query.scratch import Place, Scratch, compressed
+from sanning_anchor.query.step import RecordRef
+from sanning_anchor.query.story import Gathering, Run, Story
+from sanning_anchor.query.summary import RunSummary, Summaries
 from sanning_anchor.storage.opening import StoreLike
-from sanning_anchor.verifier.examination import examine
+from sanning_anchor.verifier.examination import Examination, examine
 from sanning_anchor.verifier.filters import EVERYTHING, Filters
 from sanning_anchor.verifier.request import Keys, Options, Request
 from sanning_anchor.verifier.verification import Verification
 
 
 @dataclass(frozen=True)
-class _Answer:
-    problems: list[str]
-    """What could not be read on the way, and so may hide something."""
+class Answer:
+    """How far what `runs` or `show` found can be trusted."""
+
+    findings: list[Finding]
+    """With no keys, those that need none, such as a hash that does not match."""
     verification: Verification | None
     """None unless keys were given: then nothing here has been verified."""
+
+    @property
+    def problems(self) -> list[str]:
+        """What could not be read on the way, and so may hide something."""
+        return [each.message for each in self.findings if each.kind in ("damaged", "archived")]
 
     def as_json(self) -> dict[str, Any]:
         checked = self.verification
@@ -29,84 +39,185 @@ class _Answer:
             "verified": checked is not None and checked.verdict == "verified",
             "verification": checked and checked.as_json(),
             "problems": self.problems,
+            "findings": [each.as_json() for each in self.findings],
         }
 
 
 @dataclass(frozen=True)
-class RunList(_Answer):
+class RunList(Answer):
+    """The result of `runs`."""
+
     runs: list[RunSummary]
 
     def as_json(self) -> dict[str, Any]:
         return {**super().as_json(), "runs": [run.as_json() for run in self.runs]}
 
 
+class _Contents:
+    """The contents that were checked, on disk."""
+
+    def __init__(self) -> None:
+        self._scratch = Scratch()
+        self._places: dict[tuple[str, str, str], Place] = {}
+
+    def add(self, checked: CheckedRecord) -> None:
+        if checked.content is not None:
+            place = self._scratch.put(compressed(checked.content))
+            self._places[self._key(RecordRef.of(checked))] = place
+
+    def get(self, record: RecordRef) -> bytes | None:
+        place = self._places.get(self._key(record))
+        return None if place is None else self._scratch.get(place)
+
+    @staticmethod
+    def _key(record: RecordRef) -> tuple[str, str, str]:
+        """Not the event id alone, which a forged record can share with a real one."""
+        return record.event_id, record.content_hash, record.content_state
+
+
 @dataclass(frozen=True)
-class ShownRun(_Answer):
-    run: RunTree
+class ShownRun(Answer):
+    """The result of `show`."""
+
+    story: Story
+    filters: Filters
+    _contents: _Contents | None = field(default=None, repr=False)
+
+    @property
+    def run(self) -> Run:
+        """The first run of the story. Raises `NoMatchError` if it has only loose records."""
+        if not self.story.runs:
+            raise NoMatchError("there are only loose records, and no run")
+        return self.story.runs[0]
+
+    @property
+    def has_contents(self) -> bool:
+        return self._contents is not None
+
+    def content(self, record: RecordRef) -> bytes | None:
+        """The very bytes that were checked. For None, the record's `content_state` says why.
+
+        Raises:
+            UsageError: `show` was not given `contents=True`.
+        """
+        if self._contents is None:
+            raise UsageError("contents were not kept; give show() contents=True")
+        return self._contents.get(record)
 
     def as_json(self) -> dict[str, Any]:
-        return {**super().as_json(), "run": self.run.as_json()}
+        """`run` is the first of `runs`, and is there only if a run was asked for."""
+        runs = [run.as_json() for run in self.story.runs]
+        return {
+            **super().as_json(),
+            **({"run": runs[0]} if self.filters.run and runs else {}),
+            "runs": runs,
+            "loose": [each.as_json() for each in self.story.loose],
+        }
 
 
-def _standing(
-    request: Request, verification: Verification
-) -> tuple[list[str], Verification | None]:
-    problems = [each.message for each in verification.findings if each.kind == "damaged"]
-    return problems, verification if request.trust.keys else None
+def _standing(request: Request, examined: Examination) -> tuple[list[Finding], Verification | None]:
+    verification = examined.verification
+    if request.trust.keys:
+        return verification.findings, verification
+    return [each for each in verification.findings if each.kind != "no_key"], None
 
 
-def _summaries(records: Iterator[CheckedRecord]) -> list[RunSummary]:
-    found: dict[str, RunSummary] = {}
-    for checked in records:
-        if checked.run_id is not None:
-            found.setdefault(checked.run_id, RunSummary(checked.run_id)).add(checked)
-    return list(found.values())
+class _NeedsContents(Exception):
+    """Records of format 1 were met, which tell of errors and cache hits only in their contents."""
+
+
+def _sum_up(trail: StoreLike, request: Request) -> RunList:
+    summaries = Summaries()
+
+    def take(more: Summaries) -> None:
+        if more.lacks_contents and request.depth < Depth.CONTENTS:
+            raise _NeedsContents
+        summaries.merge(more)
+
+    examined = examine(trail, request, Summaries.of, take)
+    return RunList(*_standing(request, examined), summaries.runs(examined))
 
 
 def runs(
     trail: StoreLike, filters: Filters = EVERYTHING, *, keys: Keys = (), **options: Unpack[Options]
 ) -> RunList:
-    """The runs that match, oldest first. With `keys` they are verified too."""
+    """Lists the runs that match, oldest first.
+
+    Args:
+        keys: With keys the runs are verified. Without, only the hashes of records are checked.
+        options: As for `verify`.
+
+    Raises:
+        NoMatchError: Keys were given, and nothing matches.
+    """
     request = Request.to_read(keys, filters, **options)
-    if not request.trust.keys:
-        request = replace(request, depth=Depth.RECORDS)
-    found: dict[str, RunSummary] = {}
-
-    def take(summaries: list[RunSummary]) -> None:
-        for run in summaries:
-            if (known := found.setdefault(run.run_id, run)) is not run:
-                known.merge(run)
-
+    if request.trust.keys:
+        return _sum_up(trail, request)
     try:
-        examined = examine(trail, request, _summaries, take)
+        return _sum_up(trail, replace(request, depth=Depth.RECORDS))
+    except _NeedsContents:
+        return _sum_up(trail, request)
     except NoMatchError:
-        if request.trust.keys:
-            raise
         return RunList([], None, [])
-    for loss in examined.losses:
-        if loss.run_id is not None:
-            _, agent_id, environment = loss.reported_by.author
-            found.setdefault(
-                loss.run_id,
-                RunSummary(loss.run_id, agent_id, environment, loss.case_id, start=loss.span[1]),
-            )
-    ordered = sorted(found.values(), key=lambda run: (run.start, run.run_id))
-    return RunList(*_standing(request, examined.verification), ordered)
 
 
-def show(trail: StoreLike, run: str, *, keys: Keys = (), **options: Unpack[Options]) -> ShownRun:
-    """One run as a tree, by its id or a prefix of it. With `keys` it is verified too."""
-    request, gathering = Request.to_read(keys, Filters(run=run), **options), Gathering()
+def show(
+    trail: StoreLike,
+    run: str | Filters | None = None,
+    filters: Filters = EVERYTHING,
+    *,
+    case: str | int | None = None,
+    contents: bool = False,
+    keys: Keys = (),
+    **options: Unpack[Options],
+) -> ShownRun:
+    """Tells one run, or a case, as a story.
+
+    Args:
+        run: A run's id, or a prefix of only one.
+        filters: Narrow it further. A thread or an actor may stand in place of a run or a case.
+        contents: Keeps the contents in a temporary file, for the result's `content`.
+        keys: With keys the story is verified. Without, only hashes are checked.
+        options: As for `verify`.
+
+    Raises:
+        UsageError: No run or case is named.
+        NoMatchError: Nothing matches.
+        DamagedError: Nothing matches, and part of the trail cannot be read.
+    """
+    if isinstance(run, Filters):
+        run, filters = None, run
+    request = Request.to_read(keys, _narrowed(filters, run=run, case=case), **options)
+    filters = request.filters
+    if not filters.picks_runs:
+        raise UsageError("say what to show: a run's id, or --case")
+    nothing = f"no run starts with {filters.run}" if filters.run else "no record matches"
+    gathering, kept = Gathering(), _Contents() if contents else None
+
+    def gather_here(records: Iterator[CheckedRecord]) -> None:
+        assert kept is not None
+        for checked in records:
+            gathering.add(checked)
+            kept.add(checked)
+
     try:
-        examined = examine(trail, request, lambda records: list(map(gathering.add, records)))
+        if contents:
+            here = replace(request, spread=replace(request.spread, executor=None))
+            examined = examine(trail, here, gather_here)
+        else:
+            examined = examine(trail, request, Gathering.of, gathering.merge)
     except NoMatchError:
-        raise NoMatchError(f"no run starts with {request.filters.run}") from None
-    for loss in examined.losses:
-        gathering.by_run.setdefault(loss.run_id or "", [])
-    problems, verification = _standing(request, examined.verification)
-    if not gathering.by_run:
-        raise DamagedError(
-            f"no run starts with {request.filters.run}, but "
-            f"{examined.verification.findings[0].message}"
-        )
-    return ShownRun(problems, verification, gathering.trees()[0])
+        raise NoMatchError(nothing) from None
+    story = gathering.story(examined)
+    findings, verification = _standing(request, examined)
+    if not (story.runs or story.loose or verification):
+        raise DamagedError(f"{nothing}, but {findings[0].message}")
+    return ShownRun(findings, verification, story, filters, kept)
+
+
+def _narrowed(filters: Filters, **given: Any) -> Filters:
+    named = {name: value for name, value in given.items() if value is not None}
+    for name, value in named.items():
+        if getattr(filters, name) not in (None, value):
+            raise UsageError(f"the {name} is given twice, and the two differ")
+    return replace(filters, **named)

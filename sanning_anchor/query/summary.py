@@ -1,90 +1,232 @@
 """A run in one line, added up from its records."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+
+from sanning_anchor.checks.findings import Finding, Verdict, worst
 from sanning_anchor.checks.records import CheckedRecord
+from sanning_anchor.formats import facts
 from sanning_anchor.formats.record import Record
-from sanning_anchor.formats.steps import ARTIFACT, RUN_CLOSED
+from sanning_anchor.formats.steps import decisions_of, event_of
+from sanning_anchor.query.chains import Chains
+from sanning_anchor.query.record_facts import as_read, needs_content, status_of
+from sanning_anchor.query.times import seconds_between
+from sanning_anchor.query.verdicts import Verdicts
+from sanning_anchor.verifier.examination import Examination
+
+_FIRST_KNOWN = ("run_id", "agent_id", "environment", "case_id", "actor", "thread_id", "name")
+_PAUSED = ("unknown", "interrupted")
+_LEFT_A_STREAM = ("GeneratorExit", "CancelledError")
 
 
-def tokens_of(record: Record) -> tuple[int, int]:
-    usage = record.member("gen_ai", "usage")
-    if not isinstance(usage, dict):
-        return 0, 0
-    given, made = usage.get("input_tokens"), usage.get("output_tokens")
-    return given if type(given) is int else 0, made if type(made) is int else 0
+class RunSummary(msgspec.Struct, gc=False):
+    """What the records of one run say, and its verdict."""
 
-
-@dataclass(slots=True)
-class RunSummary:
-    """What the records say, unverified. `status` is `open` while there is no closing record."""
-
-    run_id: str
+    run_id: str = ""
     agent_id: str = ""
     environment: str = ""
     case_id: str | None = None
+    actor: str | None = None
     thread_id: str | None = None
     name: str | None = None
     start: str = ""
     end: str = ""
     status: str = "open"
+    """As signed: `completed`, `failed` or `unknown`. `open` while there is no closing record."""
     reason: str | None = None
     records: int = 0
-    slots: int = 0
+    holes: int = 0
+    """How many of its records are known to be absent."""
     files: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
+    errors: int = 0
+    """How many calls of a model, tool or retriever failed, even if the run went on."""
+    decisions: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    """None if an answer gave no count, or records are absent. Cache hits add nothing."""
+    cache_hits: int = 0
     models: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
+    """With those that a provider ran."""
+    erased: int = 0
+    """How many of its contents were erased."""
+    verdict: Verdict = "verified"
+    """Never `verified` if no key was given."""
+    findings: tuple[Finding, ...] = ()
 
     @property
-    def holes(self) -> int:
-        return max(self.slots - self.records, 0)
+    def seconds(self) -> float | None:
+        return seconds_between(self.start, self.end)
 
-    def add(self, parsed: CheckedRecord) -> None:
-        record, linkage, time = parsed.record, parsed.linkage, parsed.envelope.signed_at
-        assert linkage is not None
-        if not self.records:
-            self.agent_id, self.environment = record.subject.agent_id, parsed.envelope.environment
-            self.case_id, self.start = record.context.case_id, time
-        self.records += 1
-        self.slots = max(self.slots, linkage.seq + 1)
-        self.start, self.end = min(self.start, time), max(self.end, time)
-        self.thread_id = self.thread_id or record.text("run", "thread_id")
-        if linkage.seq == 0:
-            self.name = record.text("run", "name")
-        if record.event_type == RUN_CLOSED:
-            self.status = record.text("closing", "outcome", "observed", "status") or "unknown"
-            self.reason = record.text("closing", "outcome", "observed", "reason")
-        self.files += record.event_type == ARTIFACT
-        if "gen_ai" in record.metadata:
-            given, made = tokens_of(record)
-            self.input_tokens += given
-            self.output_tokens += made
-            asked, answered = (
-                record.text("gen_ai", side, "model") for side in ("request", "response")
-            )
-            self.models = _with(self.models, asked, answered)
-            self.tools = _with(self.tools, record.text("gen_ai", "tool", "name"))
-
-    def merge(self, other: "RunSummary") -> None:
-        for name in ("agent_id", "environment", "case_id", "thread_id", "name", "reason"):
-            setattr(self, name, getattr(self, name) or getattr(other, name))
-        for name in ("records", "files", "input_tokens", "output_tokens"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.start, self.end = min(self.start, other.start), max(self.end, other.end)
-        self.status = other.status if self.status == "open" else self.status
-        self.slots = max(self.slots, other.slots)
-        self.models, self.tools = _with(self.models, *other.models), _with(self.tools, *other.tools)
+    @property
+    def ending(self) -> str:
+        """`status` as people are shown it, which is `paused` for a run that waits for someone."""
+        return "paused" if (self.status, self.reason) == _PAUSED else self.status
 
     def as_json(self) -> dict[str, Any]:
-        names = [name for name in self.__slots__ if name != "slots"]
-        return {**{name: getattr(self, name) for name in names}, "holes": self.holes}
+        findings = [each.as_json() for each in self.findings]
+        return {**msgspec.structs.asdict(self), "ending": self.ending, "findings": findings}
 
 
-def _with(names: tuple[str, ...], *more: str | None) -> tuple[str, ...]:
-    for name in more:
-        if name and name not in names:
-            names += (name,)
-    return names
+class _Call(msgspec.Struct, gc=False):
+    """How a call ended. There is one for each step, however often its end was recorded."""
+
+    failed: bool
+    tokens: tuple[int | None, int | None] | None = None
+    """None for a tool, a retriever, and a cache hit."""
+    cached: bool = False
+
+
+class Totals:
+    """Adds up some records of one run."""
+
+    __slots__ = ("_calls", "_has_paused", "_length", "_run")
+
+    def __init__(self) -> None:
+        self._run = RunSummary()
+        self._calls: dict[str, _Call] = {}
+        self._length = 0
+        self._has_paused = False
+
+    def add(self, checked: CheckedRecord, record: Record) -> None:
+        """`record` is `as_read(checked)`."""
+        run, linkage, time = self._run, checked.linkage, checked.envelope.signed_at
+        assert linkage is not None
+        if not run.records:
+            run.run_id, run.agent_id = linkage.root_run_id, record.subject.agent_id
+            run.case_id, run.actor = record.context.case_id, record.context.actor
+            run.environment, run.start = checked.envelope.environment, time
+        run.records += 1
+        self._length = linkage.seq + 1
+        if time > run.end:
+            run.end = time
+        elif time < run.start:
+            run.start = time
+        run.thread_id = run.thread_id or record.text("run", "thread_id")
+        if linkage.run_id == run.run_id:
+            run.name = run.name or record.text("run", "name")
+        if checked.findings:
+            run.findings = _union(run.findings, checked.findings)
+        run.erased += checked.content_state == "erased"
+        if "decisions" in record.metadata:
+            run.decisions += len(decisions_of(record))
+        event = event_of(record) or ""
+        if event.startswith("chain"):
+            self._has_paused |= "flow" in record.metadata and status_of(record, event) == "paused"
+        elif event == "run_closed":
+            run.status = record.text("closing", "outcome", "observed", "status") or "unknown"
+            run.reason = record.text("closing", "outcome", "observed", "reason")
+        elif event == "artifact":
+            run.files += 1
+        else:
+            self._add_call(linkage.run_id, event, record)
+
+    def _add_call(self, step_id: str, event: str, record: Record) -> None:
+        run, is_model = self._run, event.startswith(("llm", "chat"))
+        if is_model:
+            run.models = _union(run.models, facts.models_of(record))
+        elif (tool := facts.tool_of(record)) and tool not in run.tools:
+            run.tools += (tool,)
+        if not event.endswith(("_end", "_error")):
+            return
+        call = _Call(status_of(record, event) == "error")
+        if is_model:
+            run.tools = _union(run.tools, facts.hosted_tools_of(record))
+            call.cached = facts.is_cache_hit(record)
+            call.tokens = None if call.cached else facts.usage_of(record)[:2]
+        if is_model or call.failed:
+            self._calls[step_id] = call
+
+    def merge(self, later: "Totals") -> None:
+        run, other = self._run, later._run
+        for name in _FIRST_KNOWN:
+            setattr(run, name, getattr(run, name) or getattr(other, name))
+        if other.status != "open":
+            run.status, run.reason = other.status, other.reason
+        run.start, run.end = min(run.start, other.start), max(run.end, other.end)
+        for name in ("records", "files", "decisions", "erased"):
+            setattr(run, name, getattr(run, name) + getattr(other, name))
+        run.models, run.tools = _union(run.models, other.models), _union(run.tools, other.tools)
+        run.findings = _union(run.findings, other.findings)
+        self._calls |= later._calls
+        self._length = max(self._length, later._length)
+        self._has_paused |= later._has_paused
+
+    def summary(self) -> RunSummary:
+        run, calls = self._run, self._calls.values()
+        run.holes = max(self._length - run.records, 0)
+        run.errors = sum(call.failed for call in calls)
+        run.cache_hits = sum(call.cached for call in calls)
+        if not run.holes:
+            run.input_tokens, run.output_tokens = _tokens(calls, 0), _tokens(calls, 1)
+        # Format 1 signed a run as failed if its caller left the stream at a pause.
+        if self._has_paused and run.reason in _LEFT_A_STREAM:
+            run.status, run.reason = _PAUSED
+        return run
+
+
+def _union(known: tuple[Any, ...], more: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys((*known, *more))) if more else known
+
+
+def _tokens(calls: Iterable[_Call], side: int) -> int | None:
+    """A failed call with no count, such as one that was retried, does not hide those of others."""
+    counts = [(call.tokens[side], call.failed) for call in calls if call.tokens]
+    known = [count for count, _ in counts if count is not None]
+    if any(count is None and not (failed and known) for count, failed in counts):
+        return None
+    return sum(known)
+
+
+class Summaries:
+    """Sums up every run. Can be pickled, and merged in any order."""
+
+    def __init__(self) -> None:
+        self._chains = Chains(Totals)
+        self.lacks_contents = False
+        """True if contents were not read, and those of format 1 might have changed a summary."""
+
+    @classmethod
+    def of(cls, records: Iterable[CheckedRecord]) -> "Summaries":
+        """A digest for `examine`, whose results `merge` takes."""
+        summaries = cls()
+        for checked in records:
+            summaries.add(checked)
+        return summaries
+
+    def add(self, checked: CheckedRecord) -> None:
+        if checked.linkage:
+            self._chains.place(checked).kept.add(checked, as_read(checked))
+            self.lacks_contents |= checked.content_state == "not_read" and needs_content(checked)
+
+    def merge(self, other: "Summaries") -> None:
+        self._chains.merge(other._chains)
+
+    def runs(self, examined: Examination) -> list[RunSummary]:
+        """Every run, oldest first, with its verdict. Call it once, after the last record."""
+        runs = [totals.summary() for totals in self._chains.runs()]
+        runs += wholly_lost(examined, runs)
+        judge(runs, examined)
+        return sorted(runs, key=lambda run: (run.start, run.run_id))
+
+
+def wholly_lost(examined: Examination, present: Iterable[RunSummary]) -> list[RunSummary]:
+    """The runs of which no record is left, only their writer's word that it lost them."""
+    run_ids = {run.run_id for run in present}
+    lost: dict[str, RunSummary] = {}
+    for loss in examined.losses:
+        if loss.run_id is not None and loss.run_id not in run_ids:
+            _, agent_id, environment = loss.reported_by.author
+            run = RunSummary(loss.run_id, agent_id, environment, loss.case_id, start=loss.span[1])
+            lost.setdefault(loss.run_id, run).holes += 1
+    return list(lost.values())
+
+
+def judge(runs: Iterable[RunSummary], examined: Examination) -> None:
+    """Gives each run the findings that name it, and its verdict."""
+    verdicts = Verdicts(examined.verification)
+    for run in runs:
+        run.findings = _union(run.findings, verdicts.about_run(run.run_id))
+        run.verdict = worst((verdicts.of(run.run_id), *(each.verdict for each in run.findings)))

@@ -54,9 +54,7 @@ def test_runs_are_found_by_what_they_did(office, option):
 def test_show_draws_a_tree_with_tokens_and_files(office):
     digest = hashlib.sha256(office.letter.read_bytes()).hexdigest()
     done = cli("show", office.store, office.run[:-3])
-    assert re.search(
-        r"^\| \| model .* scripted-1  \d+ ms  120 tokens in, 9 out$", done.stdout, re.M
-    )
+    assert re.search(r"^\| model .* scripted-1  \d+ ms  120 tokens in, 9 out$", done.stdout, re.M)
     assert f"file letter.txt  9 bytes  sha256 {digest}" in done.stdout
     assert (done.returncode, "Not verified" in done.stdout) == (0, True)
     code, said = cli_json("show", office.store, office.run, "--key", KEY)
@@ -65,7 +63,7 @@ def test_show_draws_a_tree_with_tokens_and_files(office):
     assert cli("show", office.store, "ffff").returncode == 2
 
 
-def test_show_marks_errors_and_holes_where_they_are(tmp_path):
+def test_show_marks_errors_and_absences_where_they_are(tmp_path):
     with anchorer_on(store := FaultyStore()) as anchorer:
         with failing(store, anchorer):
             run = Run(anchorer)
@@ -77,16 +75,17 @@ def test_show_marks_errors_and_holes_where_they_are(tmp_path):
         unfinished.start_tool()
     copy(store, tmp_path / "store")
     lines = cli("show", tmp_path / "store", run.id).stdout.splitlines()
-    assert lines[0].endswith("completed, 3 missing")
-    assert [re.sub(r"  \d+ ms", "", line) for line in lines[2:6]] == [
+    assert lines[0].endswith("completed, 1 error, 3 missing  !! INCOMPLETE: lost")
+    assert [re.sub(r"  \d+ ms", "", line) for line in lines[2:7]] == [
         "chain triage",
-        "| !! HOLE: record 0 is missing",
+        "| !! record 0 is missing",
         "| tool lookup  error ValueError: no such policy",
-        "| !! HOLE: records 3 to 4 are missing",
+        "|     in: policy",
+        "| !! records 3 to 4 are missing",
     ]
     done = cli("show", tmp_path / "store", unfinished.id, "--key", KEY)
     assert done.returncode == 3
-    assert "tool lookup  no end recorded\n!! HOLE: no closing record" in done.stdout
+    assert "tool lookup  no end recorded\n|     in: policy\n!! no closing record" in done.stdout
 
 
 def test_the_foreign_examples_can_be_listed_and_shown():

@@ -17,7 +17,10 @@ from sanning_anchor._version import __version__
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.exports.report.contents import Contents
 from sanning_anchor.formats.times import now
-from sanning_anchor.query.tree import Gathering, RunTree, Step, duration, seconds_between
+from sanning_anchor.query.step import Step
+from sanning_anchor.query.story import Gathering
+from sanning_anchor.query.story import Run as RunTree
+from sanning_anchor.query.times import duration, seconds_between
 from sanning_anchor.storage.opening import StoreLike
 from sanning_anchor.verifier.examination import examine
 from sanning_anchor.verifier.filters import EVERYTHING, Filters
@@ -69,17 +72,19 @@ def render_report(
     from markupsafe import Markup
 
     contents, gathering, filters = Contents(), Gathering(), request.filters
-    room = [MAX_RECORDS]
+    room, drawn = [MAX_RECORDS], set()
 
     def gather(records: Iterator[CheckedRecord]) -> None:
         for checked in records:
             room[0] -= 1
-            if room[0] >= 0 or checked.run_id in gathering.by_run:
+            if room[0] >= 0 or checked.run_id in drawn:
+                drawn.add(checked.run_id or "")
                 contents.add(checked)
                 gathering.add(checked)
 
-    verification = examine(trail, request, gather).verification
-    trees, loose = gathering.trees(), gathering.loose
+    examined = examine(trail, request, gather)
+    verification, story = examined.verification, gathering.story(examined)
+    trees, loose = story.runs, [each.step.records[0] for each in story.loose]
     findings_by_run = defaultdict(list)
     for finding in verification.findings:
         findings_by_run[finding.run_id].append(finding)

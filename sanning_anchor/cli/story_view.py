@@ -1,0 +1,261 @@
+"""A run, or a case, as people read it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from sanning_anchor.checks.erasures import CheckedErasure
+from sanning_anchor.checks.findings import Finding, Verdict, worst
+from sanning_anchor.cli.content_view import ContentView
+from sanning_anchor.cli.terminal import COLOURS, counted, labelled, say
+from sanning_anchor.query.glance import glance_at
+from sanning_anchor.query.queries import ShownRun
+from sanning_anchor.query.step import Decided, RecordRef, Step, StepFile
+from sanning_anchor.query.story import LooseRecord, Origin, Run
+from sanning_anchor.query.summary import RunSummary
+from sanning_anchor.query.times import duration
+from sanning_anchor.query.values import Value, view_of
+
+Line = tuple[str, str | None]
+"""Text, and its colour."""
+
+_MAX_INDENT = 40
+_CONFIGURATION = (
+    *("serialized", "invocation_params", "options", "metadata", "tags"),
+    *("name", "tool_call_id", "batch_size", "color", "verbose"),
+)
+_WHY_NO_CONTENT = {
+    "missing": "its content is missing",
+    "base_missing": "its content continues from a batch that is gone",
+    "encrypted": "its content is encrypted; give --key-store to open it",
+    "key_missing": "the key of its content is gone, and no erasure explains that",
+    "withheld": "its content was withheld",
+}
+_DECISIONS = {"responded": "answered in place of"}
+
+
+def ending_of(run: RunSummary) -> str:
+    """How a run ended, and what else a reader must know of it at once."""
+    has_reason = run.reason and run.ending != "paused"
+    words = [f"{run.ending} ({run.reason})" if has_reason else run.ending]
+    if run.errors:
+        words.append(counted(run.errors, "error"))
+    if run.holes:
+        words.append(f"{run.holes} missing")
+    if run.erased:
+        words.append("erased")
+    return ", ".join(words)
+
+
+def mark_of(findings: Iterable[Finding]) -> str:
+    """Such as `FAILED: altered`. Empty with no findings."""
+    found = list(findings)
+    kinds = ", ".join(dict.fromkeys(each.kind for each in found))
+    return kinds and f"{worst(each.verdict for each in found).upper()}: {kinds}"
+
+
+def tokens_of(counts: RunSummary | Step) -> str:
+    given, made = counts.input_tokens, counts.output_tokens
+    if given is None and made is None:
+        return "tokens unknown"
+    given_text, made_text = ("unknown" if each is None else f"{each:,}" for each in (given, made))
+    return f"{given_text} tokens in, {made_text} out"
+
+
+def _heading(step: Step) -> Line:
+    details = [f"{step.kind} {step.name}".rstrip(), step.model, duration(step.seconds)]
+    if step.cached:
+        details.append("from the cache, no tokens paid")
+    elif step.kind == "model" and (step.status == "ok" or step.input_tokens is not None):
+        details.append(tokens_of(step))
+    endings: dict[str, Line] = {
+        "open": ("no end recorded", "red"),
+        "error": (f"error {step.error or ''}".rstrip(), "red"),
+        "paused": ("paused", "yellow"),
+        "handover": (f"handed over to {step.target or 'its parent'}", "cyan"),
+        "control_flow": ("left by control flow", None),
+    }
+    ending, colour = endings.get(step.status, ("", None))
+    if mark := mark_of(step.findings):
+        details.insert(0, f"!! {mark} !!")
+        colour = COLOURS[step.verdict]
+    return "  ".join(filter(None, (*details, ending))), colour
+
+
+def _decision(decided: Decided) -> Line:
+    verb = _DECISIONS.get(decided.decision, decided.decision)
+    call = f" (call {decided.call_id})" if decided.call_id else ""
+    actor = decided.actor or "an unnamed actor"
+    return f"decision: {actor} {verb} {decided.tool or 'it'}{call}", "magenta"
+
+
+def _file(file: StepFile) -> Line:
+    if file.sha256:
+        return f"file {file.name}  {file.byte_length:,} bytes  sha256 {file.sha256}", "cyan"
+    return f"file {file.name}  unreadable: {file.unreadable}", "yellow"
+
+
+def _origin(origin: Origin) -> Line:
+    if origin.run_id is None:
+        return "resumes a pause that is not among the runs shown", "cyan"
+    if origin.kind == "resumes":
+        return f"resumes run {origin.run_id}", "cyan"
+    step = f"step {origin.step} in " if origin.step else ""
+    outside = ", which is outside what was given" if origin.place == "outside" else ""
+    return f"follows {step}run {origin.run_id} of {origin.agent_id}{outside}", "cyan"
+
+
+def _about_contents(records: Sequence[RecordRef], erasure: CheckedErasure | None) -> Iterator[Line]:
+    if erasure:
+        state = "were erased" if erasure.done else "were to be erased"
+        by = erasure.public_key
+        yield f"contents {state} at {erasure.time} by {by}: {erasure.reason}", "yellow"
+    for state in dict.fromkeys(ref.content_state for ref in records):
+        if state in _WHY_NO_CONTENT:
+            count = sum(ref.content_state == state for ref in records)
+            yield f"{counted(count, 'record')}: {_WHY_NO_CONTENT[state]}", "yellow"
+
+
+class StoryView:
+    """Prints a story. With `unfolds`, wrappers and each step's configuration are shown too."""
+
+    def __init__(self, shown: ShownRun, unfolds: bool) -> None:
+        self._shown = shown
+        self._unfolds = unfolds
+        self._contents = ContentView()
+
+    def print(self) -> None:
+        story, case = self._shown.story, self._shown.filters.case
+        if case:
+            counts = [counted(len(story.runs), "run"), counted(len(story.loose), "loose record")]
+            say(f"case {case}: {', '.join(counts[: 1 + bool(story.loose)])}", bold=True)
+        for at, entry in enumerate(story.timeline):
+            if at or case:
+                say()
+            self._contents = ContentView()
+            if isinstance(entry, Finding):
+                say(f"!! {mark_of([entry])}: {entry.message}", COLOURS[entry.verdict])
+                continue
+            lines = self._run(entry) if isinstance(entry, Run) else self._loose(entry)
+            say(*next(lines), bold=True)
+            for line in lines:
+                say(*line)
+        folded = sum(step.folded for run in story.runs for step in run.steps)
+        if folded and not self._unfolds:
+            say()
+            say(f"{counted(folded, 'wrapper step')} folded; --all shows them.")
+
+    def _title(self, title: str, verdict: Verdict, findings: Sequence[Finding]) -> Line:
+        """Without a key there is no verdict, only what the hashes show."""
+        if mark := mark_of(findings):
+            return f"{title}  !! {mark}", COLOURS[verdict]
+        if self._shown.verification and verdict != "verified":
+            return f"{title}  !! {verdict.upper()}", COLOURS[verdict]
+        return title, None
+
+    def _run(self, run: Run) -> Iterator[Line]:
+        summary = run.summary
+        title = f"run {summary.run_id}  {ending_of(summary)}"
+        yield self._title(title, summary.verdict, summary.findings)
+        about = labelled(
+            agent=summary.agent_id,
+            actor=summary.actor,
+            case=summary.case_id,
+            thread=summary.thread_id,
+            started=summary.start,
+            environment=summary.environment,
+        )
+        about.append(counted(summary.records, "record"))
+        if any(step.kind == "model" for step in run.steps):
+            about.append(tokens_of(summary))
+        yield "  ".join(about), None
+        yield from map(_origin, run.origins)
+        yield from _about_contents([ref for step in run.steps for ref in step.records], run.erasure)
+        for step in run.steps:
+            if self._unfolds or not step.folded:
+                depth = step.depth if self._unfolds else step.folded_depth
+                indent = "| " * min(depth, _MAX_INDENT)
+                yield from ((indent + text, colour) for text, colour in self._step(step))
+        root = run.steps[0]
+        if root.kind == "chain" and root.result and summary.ending == "completed":
+            mark = mark_of(root.findings)
+            yield f"{mark and f'!! {mark} !!  '}answer: {root.result}", None
+        for resume in run.resumed_by:
+            yield f"resumed by run {resume.summary.run_id}", "cyan"
+
+    def _step(self, step: Step) -> Iterator[Line]:
+        if step.kind == "absence":
+            yield f"!! {step.name}", "red"
+            return
+        yield _heading(step)
+        yield from ((f"    {text}", colour) for text, colour in self._details(step))
+
+    def _details(self, step: Step) -> Iterator[Line]:
+        if self._shown.has_contents:
+            for record in step.records:
+                yield from self._content(record, step)
+        else:
+            yield from ((f"{label}: {text}", None) for label, text in _glances(step) if text)
+        if step.hosted_tools:
+            yield f"the provider ran: {', '.join(step.hosted_tools)}", None
+        yield from map(_decision, step.decisions)
+        yield from map(_file, step.files)
+
+    def _content(self, record: RecordRef, step: Step) -> Iterator[Line]:
+        is_file = any(file.event_id == record.event_id for file in step.files)
+        if is_file or (content := self._shown.content(record)) is None:
+            return
+        view = view_of(content, is_step=step.kind != "record")
+        values: Sequence[Value] = [view._replace(label="content")]
+        if step.kind != "record" and view.kind == "object":
+            values = view.children if self._unfolds else _without_configuration(view)
+        colour = None
+        if record.content_state != "matches":
+            yield "!! what follows is not what was signed", (colour := "red")
+        for value in values:
+            yield from ((line, colour) for line in self._contents.lines(value))
+
+    def _loose(self, loose: LooseRecord) -> Iterator[Line]:
+        step = loose.step
+        yield self._title(f"record {loose.key}  {step.name}", loose.verdict, step.findings)
+        about = labelled(
+            agent=step.agent_id,
+            actor=step.actor,
+            case=step.case_id,
+            chain=step.chain,
+            at=step.start,
+            environment=step.environment,
+        )
+        yield "  ".join(about), None
+        yield from map(_origin, loose.origins)
+        yield from _about_contents(step.records, loose.erasure)
+        if step.metadata:
+            metadata = msgspec.json.encode(step.metadata)
+            if self._shown.has_contents:
+                view = view_of(metadata, is_step=False)._replace(label="metadata")
+                yield from ((f"    {line}", None) for line in self._contents.lines(view))
+            else:
+                yield f"    metadata: {glance_at(metadata, is_step=False)}", None
+        yield from ((f"    {text}", colour) for text, colour in self._details(step))
+
+
+def _without_configuration(content: Value) -> list[Value]:
+    """A tool's `input` is only the text of its `inputs`."""
+    has_inputs = any(each.label == "inputs" and each.kind != "null" for each in content.children)
+    hidden = (*_CONFIGURATION, "input" if has_inputs else "inputs")
+    return [each for each in content.children if each.label not in hidden]
+
+
+def _glances(step: Step) -> Iterator[tuple[str, str | None]]:
+    """Leaves out what the steps around it already say, such as a model's growing prompt."""
+    is_root = step.depth == 0
+    if step.kind == "record":
+        size = f"{step.records[0].content_length:,} bytes, sha256 {step.records[0].content_hash}"
+        yield "content", step.given or size
+        return
+    if is_root or (step.kind != "model" and (step.kind != "chain" or step.is_of_own_code)):
+        yield "asked" if is_root and step.kind != "tool" else "in", step.given
+    if step.status == "paused":
+        yield "asks", step.result
+    elif step.status == "ok" and not step.folded and not (is_root and step.kind == "chain"):
+        yield "out", step.result

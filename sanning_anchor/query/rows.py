@@ -1,0 +1,315 @@
+"""`steps`: every step and loose record as a row, in flat memory.
+
+A run's verdict is known only once the whole trail is read. Rows wait for it in a `Scratch` file.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self, Unpack
+
+import msgspec
+
+from sanning_anchor.checks.findings import Verdict, worst
+from sanning_anchor.checks.records import CheckedRecord
+from sanning_anchor.query.chains import Chain, Chains
+from sanning_anchor.query.json_text import as_json_value, as_python
+from sanning_anchor.query.record_facts import Status, as_read, json_of, members_of
+from sanning_anchor.query.scratch import Place, Scratch, compressed
+from sanning_anchor.query.step import Decided, Kind, Step, StepFile
+from sanning_anchor.query.verdicts import Verdicts
+from sanning_anchor.storage.opening import StoreLike
+from sanning_anchor.verifier.examination import examine
+from sanning_anchor.verifier.filters import EVERYTHING, Filters
+from sanning_anchor.verifier.request import Keys, Options, Request
+
+CONTENT_COLUMNS = ("inputs", "outputs", "metadata")
+
+_CHUNK_BYTES = 2 * 2**20
+_ROW_BYTES = 1000
+"""About what a row takes without its contents."""
+
+
+class StepRow(msgspec.Struct, kw_only=True, gc=False):
+    """One step or loose record. What is not known is None. `docs/reading.md` has each column."""
+
+    verdict: Verdict
+    run_id: str | None
+    step_id: str | None
+    parent_id: str | None
+    event_id: str
+    case_id: str | None
+    agent_id: str | None
+    environment: str | None
+    actor: str | None
+    thread_id: str | None
+    kind: Kind
+    name: str | None
+    status: Status
+    error: str | None
+    target: str | None
+    start: str | None
+    end: str | None
+    call_id: str | None
+    provider: str | None
+    model: str | None
+    input_tokens: int | None
+    output_tokens: int | None
+    reasoning_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    cached: bool
+    hosted_tools: tuple[str, ...]
+    decisions: tuple[Decided, ...]
+    files: tuple[StepFile, ...]
+    follows: str | None
+    findings: tuple[str, ...]
+    content_state: str
+    inputs: Any = None
+    outputs: Any = None
+    metadata: Any = None
+
+    def as_json(self) -> dict[str, Any]:
+        """A `Decimal` becomes its text."""
+        members: dict[str, Any] = msgspec.to_builtins(self)
+        return members
+
+
+_FROM_THE_STEP = tuple(
+    (set(StepRow.__struct_fields__) & set(Step.__struct_fields__)) - {"run_id", "name", "metadata"}
+)
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[StepRow]).decode
+
+
+class _Unfinished(msgspec.Struct, gc=False):
+    """A step, and its contents by column, until all its records have come."""
+
+    step: Step
+    run_id: str | None
+    contents: dict[str, bytes | Place]
+
+    @classmethod
+    def of(cls, checked: CheckedRecord, with_contents: bool) -> "_Unfinished":
+        members = members_of(checked)
+        step = Step.of(checked, as_read(checked), members)
+        contents: dict[str, bytes | None] = {}
+        if checked.linkage is None:
+            contents["metadata"] = msgspec.json.encode(step.metadata)
+            if with_contents and checked.content is not None:
+                contents["inputs"] = as_json_value(checked.content)
+        elif with_contents and step.start:
+            contents = {"inputs": members.given, "metadata": json_of(members.metadata)}
+        elif with_contents and step.end:
+            outputs = json_of(members.outputs) or json_of(members.carried)
+            contents = {"inputs": json_of(members.inputs), "outputs": outputs}
+        return cls(step, checked.run_id, {name: data for name, data in contents.items() if data})
+
+    def merge(self, later: "_Unfinished") -> None:
+        self.step.merge(later.step)
+        self.contents |= later.contents
+
+    def row(self, scratch: Scratch | None) -> StepRow:
+        """Its verdict is that of its own records, so far."""
+        step = self.step
+        findings = step.findings
+        states = (ref.content_state for ref in step.records)
+        row = StepRow(
+            verdict=step.verdict if findings else "verified",
+            run_id=self.run_id,
+            step_id=step.run_id,
+            event_id=step.records[0].event_id,
+            name=step.name or None,
+            findings=tuple(dict.fromkeys(each.kind for each in findings)),
+            content_state=next((each for each in states if each not in _AS_SIGNED), "matches"),
+            **{name: getattr(step, name) for name in _FROM_THE_STEP},
+        )
+        for name, data in self.contents.items():
+            setattr(row, name, scratch.get(data) if scratch and isinstance(data, Place) else data)
+        return row
+
+
+_AS_SIGNED = ("matches", "not_kept")
+
+
+class _OpenSteps:
+    """The steps of one run that are not rows yet."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str | None, _Unfinished] = {}
+        self.last_id: str | None = None
+        """The step of the newest record. The records of its files may still follow."""
+
+    def add(self, unfinished: _Unfinished) -> None:
+        self.last_id = unfinished.step.run_id
+        if (known := self.by_id.setdefault(self.last_id, unfinished)) is not unfinished:
+            known.merge(unfinished)
+
+    def merge(self, later: "_OpenSteps") -> None:
+        for unfinished in later.by_id.values():
+            self.add(unfinished)
+        self.last_id = later.last_id
+
+    def take_finished(self, step_ids: Iterable[str | None], is_closed: bool) -> list[_Unfinished]:
+        """The root waits for the closing record, which is one of its own."""
+        finished = []
+        for step_id in step_ids:
+            each = self.by_id.get(step_id)
+            if each and each.step.start and each.step.end:
+                is_root = step_id == each.run_id
+                if is_closed if is_root else step_id != self.last_id:
+                    finished.append(self.by_id.pop(step_id))
+        return finished
+
+
+@dataclass
+class _Rows:
+    """What one task makes: finished rows in compressed chunks, and the steps that are not."""
+
+    chunks: list[bytes] = field(default_factory=list)
+    chains: Chains[_OpenSteps] = field(default_factory=lambda: Chains(_OpenSteps))
+    scratch: Scratch | None = None
+    _waiting: list[StepRow] = field(default_factory=list)
+    _size: int = 0
+
+    def finish(self, steps: Iterable[_Unfinished]) -> None:
+        for each in steps:
+            self._waiting.append(row := each.row(self.scratch))
+            self._size += _ROW_BYTES + len(row.inputs or b"") + len(row.outputs or b"")
+            self._size += len(row.metadata or b"")
+            if self._size > _CHUNK_BYTES:
+                self.end_chunk()
+
+    def end_chunk(self) -> None:
+        if self._waiting:
+            self.chunks.append(compressed(_encode(self._waiting)))
+        self._waiting, self._size = [], 0
+
+    def settle(self, chain: Chain[_OpenSteps]) -> None:
+        """Finishes the steps of a chain that can be, and forgets a run that is over."""
+        self.finish(chain.kept.take_finished(list(chain.kept.by_id), chain.is_closed))
+        if chain.is_whole and not chain.kept.by_id:
+            self.chains.drop(chain)
+
+
+def _digest(with_contents: bool, records: Iterable[CheckedRecord]) -> _Rows:
+    rows = _Rows()
+    for checked in records:
+        unfinished = _Unfinished.of(checked, with_contents)
+        if checked.linkage is None:
+            rows.finish([unfinished])
+            continue
+        steps = rows.chains.place(checked).kept
+        before = steps.last_id
+        steps.add(unfinished)
+        rows.finish(steps.take_finished([before], is_closed=False))
+    for chain in rows.chains:
+        rows.settle(chain)
+    rows.end_chunk()
+    return rows
+
+
+class CheckedRows:
+    """Examines a trail at construction. `chunks` then gives its rows, with contents as JSON."""
+
+    def __init__(self, trail: StoreLike, request: Request, with_contents: bool) -> None:
+        self._scratch = Scratch()
+        self._places: list[Place] = []
+        self._joined = _Rows(scratch=self._scratch)
+        # Whole batches are checked, so they bring records from just outside the period.
+        self._period = None if request.needs_search else request.selection
+        examined = examine(trail, request, partial(_digest, with_contents), self._take)
+        self.verification = examined.verification
+        for steps in self._joined.chains.runs():
+            for each in steps.by_id.values():
+                self._joined.finish([each])
+                self._keep(self._joined)
+        self._joined.end_chunk()
+        self._keep(self._joined)
+
+    def _take(self, rows: _Rows) -> None:
+        self._keep(rows)
+        for piece in rows.chains:
+            self._joined.settle(chain := self._joined.chains.join(piece))
+            self._keep(self._joined)
+            for each in chain.kept.by_id.values():
+                for name, data in each.contents.items():
+                    if isinstance(data, bytes):
+                        each.contents[name] = self._scratch.put(compressed(data))
+
+    def _keep(self, rows: _Rows) -> None:
+        self._places += map(self._scratch.put, rows.chunks)
+        rows.chunks.clear()
+
+    def chunks(self) -> Iterator[list[StepRow]]:
+        verdicts, period = Verdicts(self.verification), self._period
+        for place in self._places:
+            rows = _decode(self._scratch.get(place))
+            if period and (period.start or period.end):
+                rows = [row for row in rows if period.overlaps(*_span(row))]
+            for row in rows:
+                verdict = verdicts.of(row.run_id, row.event_id)
+                if verdict != row.verdict:
+                    row.verdict = worst((verdict, row.verdict))
+            yield rows
+
+    def close(self) -> None:
+        self._scratch.close()
+
+
+def _span(row: StepRow) -> tuple[str, str]:
+    return row.start or row.end or "", row.end or row.start or ""
+
+
+class Steps(Iterator[StepRow]):
+    """The result of `steps`: an iterator of rows, and the `verification` that they are under."""
+
+    def __init__(self, checked: CheckedRows) -> None:
+        self.verification = checked.verification
+        self._checked = checked
+        self._rows = (row for rows in checked.chunks() for row in rows)
+
+    def __next__(self) -> StepRow:
+        row = next(self._rows, None)
+        if row is None:
+            self.close()
+            raise StopIteration
+        parsed = {
+            name: as_python(data, row.kind != "record")
+            for name in CONTENT_COLUMNS
+            if (data := getattr(row, name)) is not None
+        }
+        return msgspec.structs.replace(row, **parsed)
+
+    def close(self) -> None:
+        """Frees the temporary file before the last row is read."""
+        self._rows.close()
+        self._checked.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def steps(
+    trail: StoreLike,
+    keys: Keys = (),
+    filters: Filters = EVERYTHING,
+    *,
+    contents: bool = True,
+    **options: Unpack[Options],
+) -> Steps:
+    """Verifies a trail as `verify` does, then streams its steps and loose records.
+
+    Rows come in no set order. Each has its run's verdict, which is never `verified` without keys.
+
+    Args:
+        contents: False leaves out `inputs`, `outputs` and a step's `metadata`, once checked.
+        keys, filters, options: As for `verify`.
+
+    Raises:
+        UsageError: An argument cannot be used, or nothing matches.
+    """
+    return Steps(CheckedRows(trail, Request.to_verify(keys, filters, **options), contents))
