@@ -26,6 +26,7 @@ from sanning_anchor.plugins.protocols import ChainStore, KeyStore, Signer
 from sanning_anchor.storage.opening import StoreLike, open_existing
 
 _KEYS_IN_A_LINK = 2000
+_MIN_PREFIX = 8
 
 
 @dataclass
@@ -90,6 +91,8 @@ def erase(
     runs = [run.lower() for run in names_from(runs, "a run id")]
     if not cases and not runs:
         raise UsageError("name a case or a run to erase")
+    if any(len(run) < _MIN_PREFIX for run in runs):
+        raise UsageError(f"give at least {_MIN_PREFIX} characters of the id of a run to erase")
     with (
         open_existing(store) as opened,
         loading.closing_if_opened(loading.open_key_store(key_store), key_store) as key_holder,
@@ -166,11 +169,17 @@ class _Eraser:
         known = {word for name in names for word in (name.case, name.owner)}
         known |= {slug(case) for each in owners.values() for case in each.cases if case}
         known |= set(map(slug, owners))
-        unknown = [f"case {case}" for case in self._cases if slug(case) not in known]
-        unknown += [f"run {run}" for run in self._runs if slug(run) not in known]
+        unknown = [
+            f"no record and no key of case {case}"
+            for case in self._cases
+            if slug(case) not in known
+        ]
+        unknown += [
+            f"no run and no key with the id {run}" for run in self._runs if slug(run) not in known
+        ]
         if len(unknown) == len(self._cases) + len(self._runs) and not result.problems:
-            raise UsageError(f"there is no record and no key of {', '.join(unknown)}")
-        result.problems += [f"there is no record and no key of {each}" for each in unknown]
+            raise UsageError(f"there is {'; '.join(unknown)}")
+        result.problems += [f"there is {each}" for each in unknown]
 
     def _by_agent_and_case(
         self, names: set[KeyName], result: Erased

@@ -14,13 +14,10 @@ def key_of(signer):
     return signer.public_key().hex()
 
 
-def run(anchorer, case, end=True):
+def run(anchorer, case, end=True, run_id=None):
     """A run of one tool call, over three batches. Returns its id."""
-    handler, root, tool = (
-        api.AnchorCallbackHandler(anchorer, case_id=case),
-        uuid.uuid4(),
-        uuid.uuid4(),
-    )
+    handler = api.AnchorCallbackHandler(anchorer, case_id=case)
+    root, tool = run_id or uuid.uuid4(), uuid.uuid4()
     handler.on_chain_start(None, {"question": f"secret of {case}"}, run_id=root, name="triage")
     anchorer.flush()
     handler.on_tool_start({"name": "lookup"}, f"secret of {case}", run_id=tool, parent_run_id=root)

@@ -1,6 +1,7 @@
 """What `erase` and `hold` do, refuse and report."""
 
 from unittest.mock import Mock
+from uuid import UUID
 
 import pytest
 
@@ -56,16 +57,18 @@ def test_one_run_by_a_prefix_and_one_loose_record(scene):
 def test_a_prefix_of_several_runs_is_refused():
     scene = Scene()
     with scene.anchorer() as anchorer:
-        firsts = [scene.run(anchorer, "jane")[0] for _ in range(17)]
+        for number in (1, 2):
+            scene.run(anchorer, "jane", run_id=UUID(int=number))
     with pytest.raises(api.UsageError, match="runs start with"):
-        scene.erase(runs=max(firsts, key=firsts.count))
+        scene.erase(runs="00000000")
 
 
 @pytest.mark.parametrize(
     ("cases", "options", "said"),
     [
         (["jnae"], {}, "no record and no key of case jnae"),
-        ([], {"runs": "nope"}, "no record and no key of run nope"),
+        ([], {"runs": "not-a-run"}, "no run and no key with the id not-a-run"),
+        ([], {"runs": "0"}, "at least 8 characters"),
         ([], {}, "name a case or a run"),
         ([""], {}, "a case id must be"),
         (["jane"], {"reason": " "}, "the reason must be"),
