@@ -9,7 +9,7 @@ from sanning_anchor.checks.findings import Finding, Verdict, worst
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.formats import facts
 from sanning_anchor.formats.record import Record
-from sanning_anchor.formats.steps import decisions_of, event_of
+from sanning_anchor.formats.steps import Linkage, decisions_of, event_of
 from sanning_anchor.query.chains import Chains
 from sanning_anchor.query.record_facts import as_read, needs_content, status_of
 from sanning_anchor.query.times import seconds_between
@@ -41,7 +41,7 @@ class RunSummary(msgspec.Struct, gc=False):
     """How many of its records are known to be absent."""
     files: int = 0
     errors: int = 0
-    """How many calls of a model, tool or retriever failed, even if the run went on."""
+    """How many steps failed, even if the run went on. An error that is passed up counts once."""
     decisions: int = 0
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -70,23 +70,24 @@ class RunSummary(msgspec.Struct, gc=False):
         return {**msgspec.structs.asdict(self), "ending": self.ending, "findings": findings}
 
 
-class _Call(msgspec.Struct, gc=False):
-    """How a call ended. There is one for each step, however often its end was recorded."""
-
+class _ModelCall(msgspec.Struct, gc=False):
+    input_tokens: int | None
+    output_tokens: int | None
     failed: bool
-    tokens: tuple[int | None, int | None] | None = None
-    """None for a tool, a retriever, and a cache hit."""
-    cached: bool = False
+    cached: bool
 
 
 class Totals:
     """Adds up some records of one run."""
 
-    __slots__ = ("_calls", "_has_paused", "_length", "_run")
+    __slots__ = ("_calls", "_failed", "_has_paused", "_length", "_run")
 
     def __init__(self) -> None:
         self._run = RunSummary()
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, _ModelCall] = {}
+        """By step id, since format 1 may have recorded one call twice."""
+        self._failed: dict[str, str | None] = {}
+        """The id of each step that failed, and of its parent."""
         self._length = 0
         self._has_paused = False
 
@@ -113,31 +114,28 @@ class Totals:
         if "decisions" in record.metadata:
             run.decisions += len(decisions_of(record))
         event = event_of(record) or ""
-        if event.startswith("chain"):
-            self._has_paused |= "flow" in record.metadata and status_of(record, event) == "paused"
-        elif event == "run_closed":
+        if event == "run_closed":
             run.status = record.text("closing", "outcome", "observed", "status") or "unknown"
             run.reason = record.text("closing", "outcome", "observed", "reason")
         elif event == "artifact":
             run.files += 1
-        else:
-            self._add_call(linkage.run_id, event, record)
-
-    def _add_call(self, step_id: str, event: str, record: Record) -> None:
-        run, is_model = self._run, event.startswith(("llm", "chat"))
-        if is_model:
+        elif event.endswith(("_end", "_error")):
+            self._add_end(linkage, event, record)
+        if event.startswith(("llm", "chat")):
             run.models = _union(run.models, facts.models_of(record))
-        elif (tool := facts.tool_of(record)) and tool not in run.tools:
-            run.tools += (tool,)
-        if not event.endswith(("_end", "_error")):
-            return
-        call = _Call(status_of(record, event) == "error")
-        if is_model:
-            run.tools = _union(run.tools, facts.hosted_tools_of(record))
-            call.cached = facts.is_cache_hit(record)
-            call.tokens = None if call.cached else facts.usage_of(record)[:2]
-        if is_model or call.failed:
-            self._calls[step_id] = call
+        elif event.startswith("tool") and (tool := facts.tool_of(record)):
+            run.tools = _union(run.tools, (tool,))
+
+    def _add_end(self, linkage: Linkage, event: str, record: Record) -> None:
+        status = status_of(record, event)
+        self._has_paused |= status == "paused"
+        if status == "error":
+            self._failed[linkage.run_id] = linkage.parent_run_id
+        if event.startswith("llm"):
+            self._run.tools = _union(self._run.tools, facts.hosted_tools_of(record))
+            self._calls[linkage.run_id] = _ModelCall(
+                *facts.usage_of(record)[:2], status == "error", facts.is_cache_hit(record)
+            )
 
     def merge(self, later: "Totals") -> None:
         run, other = self._run, later._run
@@ -151,16 +149,19 @@ class Totals:
         run.models, run.tools = _union(run.models, other.models), _union(run.tools, other.tools)
         run.findings = _union(run.findings, other.findings)
         self._calls |= later._calls
+        self._failed |= later._failed
         self._length = max(self._length, later._length)
         self._has_paused |= later._has_paused
 
     def summary(self) -> RunSummary:
         run, calls = self._run, self._calls.values()
         run.holes = max(self._length - run.records, 0)
-        run.errors = sum(call.failed for call in calls)
+        run.errors = len(self._failed.keys() - self._failed.values())
         run.cache_hits = sum(call.cached for call in calls)
         if not run.holes:
-            run.input_tokens, run.output_tokens = _tokens(calls, 0), _tokens(calls, 1)
+            paid = [call for call in calls if not call.cached]
+            run.input_tokens = _sum([(call.input_tokens, call.failed) for call in paid])
+            run.output_tokens = _sum([(call.output_tokens, call.failed) for call in paid])
         # Format 1 signed a run as failed if its caller left the stream at a pause.
         if self._has_paused and run.reason in _LEFT_A_STREAM:
             run.status, run.reason = _PAUSED
@@ -171,9 +172,8 @@ def _union(known: tuple[Any, ...], more: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys((*known, *more))) if more else known
 
 
-def _tokens(calls: Iterable[_Call], side: int) -> int | None:
+def _sum(counts: list[tuple[int | None, bool]]) -> int | None:
     """A failed call with no count, such as one that was retried, does not hide those of others."""
-    counts = [(call.tokens[side], call.failed) for call in calls if call.tokens]
     known = [count for count, _ in counts if count is not None]
     if any(count is None and not (failed and known) for count, failed in counts):
         return None

@@ -68,7 +68,7 @@ def _is_wrapper(step: Step, children: list[Step]) -> bool:
 
 
 def _tells_nothing(step: Step, children: list[Step]) -> bool:
-    if step.decisions or step.files or step.findings:
+    if step.decisions or step.files or any(each.event_id for each in step.findings):
         return False
     is_passed_on = step.status in _CONTROL_FLOW and any(
         child.status == step.status for child in children
