@@ -38,6 +38,7 @@ class Batching:
         self._ledger = ledger
         self._writers = writers
         self._forward = forward
+        self._timeout = settings.timeout
         self.backlog = Backlog(writers.services, settings.timeout)
         self.named_chains = NamedChains(settings, ledger, self.hurry)
         self._signing = None
@@ -175,6 +176,8 @@ class Batching:
             fits_lease = writers.covers(item.time)
             if (taken and is_full) or (not fits_lease and (taken or passed_over)):
                 has_more = True
+                if item.ready and not taken:
+                    self._expire_overdue(passed_over)
                 break
             if not fits_lease:
                 writers.cover(item.time)
@@ -193,6 +196,12 @@ class Batching:
         queue.extendleft(reversed(passed_over))
         self.backlog.began(weight)
         return taken, has_more
+
+    def _expire_overdue(self, items: list[Item]) -> None:
+        """A signature that never comes must not keep the next writer from starting."""
+        admitted, limit = self._ledger.pending(), time.monotonic() - self._timeout
+        overdue = [item for item in items if not item.ready and admitted.get(item, 0) < limit]
+        self._ledger.fail(overdue, "it was not signed or linked before its writer had to close")
 
     def _seek_link(self, item: Item) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from sanning_anchor.recorder.item import Item
 from sanning_anchor.recorder.settings import Settings
@@ -63,11 +63,11 @@ class Ledger:
         for wake in finished:
             wake()
 
-    def fail(self, items: Iterable[Item], error: str) -> None:
+    def fail(self, items: Sequence[Item], error: str) -> None:
         """Makes gaps of those that are still pending."""
         failing = [item for item in items if item.status == "pending"]
         with self._lock:
-            for item in failing:
+            for item in items:
                 if item.status == "pending":
                     self._note_gap(item, error)
                 self._pending.pop(item, None)

@@ -16,7 +16,6 @@ from sanning_anchor.formats.links import (
     WriterLink,
     claims_chain,
     heads_chain,
-    parked_chain,
     parse_link,
 )
 from sanning_anchor.formats.sealing import WriterIdentity
@@ -31,6 +30,7 @@ from sanning_anchor.recorder.timestamps import Timestamps
 from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.recorder.writer import Writer
 from sanning_anchor.storage.chains import last_claims
+from sanning_anchor.storage.draining import parking_chain
 
 HEAD_SECONDS = 10.0
 _POLL_SECONDS = 1.0
@@ -136,7 +136,7 @@ class Publisher:
                     claim = Claim(**author, number=None, previous_writer=None, lease=me.lease)
                     links.insert(0, progress.signed(claim))
                 for number, data in enumerate(links):
-                    spool.create(Link(parked_chain(me.agent_id, me.writer), number, data))
+                    spool.create(Link(parking_chain(me), number, data))
 
     def _run(self) -> None:
         """Even a refusal is tried again, slowly, until the anchorer closes: grants get mended."""

@@ -68,11 +68,6 @@ class Settings:
         """Whether envelopes are signed by a key in this process."""
         return self.key.in_process or self.delegate
 
-    @property
-    def parks_links(self) -> bool:
-        """Whether the spool can hold claims and heads: whoever drains it knows where they go."""
-        return self.spool is not None and self.chain_store_place == "own"
-
 
 class SettingError(ConfigurationError):
     """A `ConfigurationError` that knows which argument is at fault."""

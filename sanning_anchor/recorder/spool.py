@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from sanning_anchor._support.redaction import describe
 from sanning_anchor._support.retrying import is_lasting, pause
@@ -28,6 +29,8 @@ from sanning_anchor.storage.draining import (
     stored_numbers,
 )
 
+T = TypeVar("T")
+
 MAX_LEAD_BATCHES = 10_000
 """Under `spool_first`, how far the writer may get ahead of a log store that works."""
 _STORE_PATIENCE_SECONDS = 2.0
@@ -39,6 +42,18 @@ class _Spooled(NamedTuple):
     batch: Batch
     """Without its entries."""
     receipt: Receipt
+
+
+def _first_that_works(attempts: Iterable[Callable[[], T]]) -> T:
+    """Tries a store and the spool. The error is a lasting one only if both refuse for good."""
+    errors: list[BaseException] = []
+    for attempt in attempts:
+        try:
+            return attempt()
+        except BaseException as error:
+            errors.append(error)
+    kind = StoreError if sum(map(is_lasting, errors)) == 2 else StoreUnavailableError
+    raise kind(f"and so did the spool: {'; '.join(map(describe, errors))}")
 
 
 class Spool:
@@ -96,42 +111,41 @@ class Spool:
     def put_keys(self, batch: Batch, keys: Keys) -> None:
         """One attempt to make a batch's keys durable: in the key store, or else in the spool."""
         self._lineage = lineage_of(batch.checkpoint.writer)
-        if not (self._waiting and self._key_store.error) and self._parked_keys_of is not batch:
-            try:
-                return self._key_store.call(partial(self._to_key_store.put, keys), once)
-            except BaseException as error:
-                self._warnings.warn(f"spooling, as the key store failed: {describe(error)}")
+        attempts = [partial(self._park_keys, batch, keys)]
+        if not (self._waiting and self._key_store.error):
+            attempts.insert(0, partial(self._try, self._key_store, self._to_key_store.put, keys))
+        _first_that_works(attempts)
+
+    def _park_keys(self, batch: Batch, keys: Keys) -> None:
         assert isinstance(self._spool, ChainStore)
+        # The batch must now go through the spool, as only draining it removes its keys.
         self._parked_keys_of = batch
         park = partial(park_keys, self._spool, batch.checkpoint, keys)
-        return self._to_spool.attempt({f"keys of {batch.mark.hash}": park})
+        try:
+            self._to_spool.attempt({f"keys of {batch.mark.hash}": park})
+        except StoreError as error:
+            if is_lasting(error):
+                self._parked_keys_of = None
+            raise
 
     def append(self, batch: Batch) -> Receipt | None:
         """One attempt. Returns a receipt if the spool took the batch, None if the log store did."""
         self._lineage = lineage_of(batch.checkpoint.writer)
         self._let_drain_gain()
-        attempts = [self._append_to_spool]
+        attempts: list[Callable[[], Receipt | None]] = [partial(self._append_to_spool, batch)]
         if not self._waiting and self._parked_keys_of is not batch:
-            attempts.insert(self._settings.spool_first, self._append_to_store)
-        errors: list[BaseException] = []
-        for attempt in attempts:
-            try:
-                return attempt(batch)
-            except BaseException as error:
-                errors.append(error)
-        # The batch is given up only when both have refused for good.
-        kind = StoreError if sum(map(is_lasting, errors)) == 2 else StoreUnavailableError
-        raise kind(f"and so did the spool: {'; '.join(map(describe, errors))}")
+            direct = partial(self._try, self._log_store, self._to_store.append, batch)
+            attempts.insert(1 if self._settings.spool_first else 0, direct)
+        return _first_that_works(attempts)
 
-    def _append_to_store(self, batch: Batch) -> Receipt | None:
+    def _try(self, service: Service, write: Callable[[T], None], what: T) -> None:
         try:
-            self._log_store.call(partial(self._to_store.append, batch), once)
+            service.call(partial(write, what), once)
         except BaseException as error:
-            self._warnings.warn(f"spooling, as the log store failed: {describe(error)}")
+            self._warnings.warn(f"spooling, as {service.explain(error)}")
             raise
-        return None
 
-    def _append_to_spool(self, batch: Batch) -> Receipt | None:
+    def _append_to_spool(self, batch: Batch) -> Receipt:
         self._to_spool.append(batch)
         self._parked_keys_of, receipt = None, Receipt()
         self._records_in += len(batch.entries)
@@ -178,19 +192,22 @@ class Spool:
         self._key_drainer.stop()
 
     def _drain_leftovers(self) -> None:
-        chains = self._settings.chain_store if self._settings.parks_links else None
-        drain = Drain(self._spool, self._store, chains, self._settings.agent_id, self._is_own)
-        if self._settings.key_store is not None:
-            drain.put_keys = self._drain_keys
+        settings = self._settings
+        drain = Drain(
+            self._spool,
+            self._store,
+            settings.chain_store,
+            settings.agent_id,
+            leave=lambda lineage: lineage == self._lineage,
+            chains_are_separate=settings.chain_store_place == "separate",
+            put_keys=None if settings.key_store is None else self._drain_keys,
+        )
         drain.run()
         for problem in drain.problems:
             self._warnings.warn(f"the spool is not drained: {problem}")
 
     def _drain_keys(self, keys: Keys) -> None:
         self._key_store.call(partial(self._key_drainer.put, keys), once)
-
-    def _is_own(self, lineage: str) -> bool:
-        return lineage == self._lineage
 
     def _drain_oldest(self) -> None:
         light, receipt = self._waiting[0]
@@ -239,7 +256,7 @@ class Spool:
 
     def leave(self) -> None:
         """Parks the links that the chain store did not take, and tidies the spool."""
-        if self._publisher and self._settings.parks_links and supports(self._spool, ChainStore):
+        if self._publisher and supports(self._spool, ChainStore):
             self._publisher.park(self._spool)
         if self._batches_out and supports(self._spool, Drainable):
             self._spool.tidy()

@@ -125,11 +125,12 @@ class Writers:
                 receipt = self._store_next(writer, items, wanted)
                 for item in items:
                     item.content, item.receipt = None, receipt
-                    self._follow_run(item)
         except BaseException as error:
             for item in items:
                 self.lose(item)
             return self._explain(error)
+        for item in items:
+            self._follow_run(item)
         return None
 
     def _explain(self, error: BaseException) -> str:
@@ -204,9 +205,10 @@ class Writers:
         return receipt
 
     def _await_claim(self, writer: Writer, wanted: Wanted) -> None:
-        """Under fail-closed, records wait for their writer's claim, unless a spool can park it."""
+        """Under fail-closed, records wait for their writer's claim, unless the spool covers both."""
         settings, publisher = self._settings, self._publisher
-        if publisher is None or not settings.fail_closed or settings.parks_links:
+        spool_covers_both = self._spool and settings.chain_store_place == "own"
+        if publisher is None or not settings.fail_closed or spool_covers_both:
             return
         while not publisher.has_claim(writer):
             if not wanted():

@@ -17,6 +17,7 @@ from sanning_anchor.formats.links import (
     parked_chain,
     parse_link,
 )
+from sanning_anchor.formats.sealing import WriterIdentity
 from sanning_anchor.plugins.loading import objects_of, prepare, supports, try_create_link
 from sanning_anchor.plugins.protocols import (
     BatchRef,
@@ -88,6 +89,13 @@ def stored_numbers(store: LogStore, checkpoint: Checkpoint) -> set[int]:
     return {ref.number for ref in found if ref.writer == checkpoint.writer}
 
 
+def parking_chain(me: WriterIdentity) -> str:
+    """Where a spool keeps a writer's links. The name says if they are for a separate store."""
+    return parked_chain(
+        me.agent_id, f"separate/{me.writer}" if me.chain_store == "separate" else me.writer
+    )
+
+
 def _keys_chain(checkpoint: Checkpoint) -> str:
     return parked_chain(checkpoint.agent_id, f"keys/{checkpoint.writer}")
 
@@ -138,6 +146,8 @@ class Drain:
     """Whether a lineage is not to be touched."""
     whole_writers_only: bool = True
     """Leaves batches whose writer's earlier ones are not in the store, which may be another."""
+    chains_are_separate: bool = False
+    """Only the links that were meant for that kind of chain store are placed."""
     put_keys: Callable[[Keys], None] | None = None
     """Stores keys in the key store."""
     moved: int = 0
@@ -166,7 +176,8 @@ class Drain:
         links = self.spool.links(chains_prefix(self.agent))
         # A link with no bytes was removed after it was listed.
         parked = (link for link in links if is_parked(link.chain) and link.data)
-        return sorted(link for link in parked if "/keys/" not in link.chain)
+        words = ["separate"] if self.chains_are_separate else []
+        return sorted(link for link in parked if link.chain.split("/")[2:-1] == words)
 
     def _list(self) -> list[BatchRef]:
         found = self.spool.find(Selection(self.agent))

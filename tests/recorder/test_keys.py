@@ -6,7 +6,7 @@ import pytest
 
 from sanning_anchor import AnchorCallbackHandler, Selection, StoreError, copy, verify
 from sanning_anchor.testing import MemoryStore
-from tests.support.faults import FaultyKeyStore
+from tests.support.faults import FaultyKeyStore, FaultyStore
 from tests.support.servers import eventually
 from tests.support.trail import KEY, anchorer_on, assert_verified, kinds
 
@@ -106,3 +106,15 @@ def test_the_keys_of_one_batch_are_stored_side_by_side(store):
         store.fault = None
         handler.close()
     assert len(keys.keys) == 3
+
+
+def test_a_failing_spool_costs_nothing_while_the_key_store_is_merely_unsteady(store):
+    keys, spool = FaultyKeyStore(), FaultyStore()
+    with anchorer_on(store, key_store=keys, spool=spool) as anchorer:
+        keys.fault, spool.fault, spool.links_fault = "down", "refuse", "refuse"
+        handler = AnchorCallbackHandler(anchorer)
+        handler.on_chain_start(None, SECRET, run_id="root")
+        eventually(lambda: "so did the spool" in (anchorer.health().last_error or ""))
+        keys.fault = None
+        handler.close()
+    assert_verified(store, key_store=keys)

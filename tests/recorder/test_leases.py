@@ -1,6 +1,8 @@
 """Writers end with their lease, and what they sign lets a verifier rely on that."""
 
+import itertools
 import random
+import threading
 import time
 from collections import defaultdict
 
@@ -235,3 +237,17 @@ def test_a_certificate_that_is_refused_makes_gaps_until_it_is_given(store):
         signer.fault = lambda message: None
         assert anchorer.anchor("y").status == "delivered"
     assert kinds(verify(store, KEY)) == {"lost"}
+
+
+def test_a_signature_that_never_comes_does_not_hold_up_the_next_writer(store, move_clock):
+    signer, calls, release = RemoteSigner(), itertools.count(), threading.Event()
+    with anchorer_on(store, signer=signer, timeout=1) as anchorer:
+        signer.fault = lambda message: next(calls) == 0 and release.wait(30) and None
+        stuck = open_run(anchorer)
+        eventually(lambda: signer.active)
+        move_clock(HOUR)
+        later = open_run(anchorer)
+        eventually(lambda: later.is_complete)
+        assert [each.status for each in stuck.results] == ["unbuilt"]
+    release.set()
+    assert_writers_are_sound(store)

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import itertools
 import os
@@ -290,3 +291,13 @@ def test_a_write_that_is_long_because_it_is_large_drops_nothing(small_budgets, m
         unwaited(anchorer, "x" * 50 * 2**20)
         unwaited(anchorer).close()
     assert (anchorer.gaps, assert_verified(store).runs) == ([], 2)
+
+
+def test_waiting_for_room_ends_by_timeout(store, small_budgets, monkeypatch):
+    monkeypatch.setattr(backlog, "STALL_SECONDS", 600)
+    with anchorer_on(store, timeout=0.1) as anchorer:
+        store.fault = "hang"
+        handler = unwaited(anchorer, "x" * 3 * 2**19)
+        asyncio.run(IGNORE.ainvoke("x", {"callbacks": [handler]}))
+        assert {each.status for each in handler.results} == {"pending"}
+        store.fault = None

@@ -203,3 +203,33 @@ def test_spool_first_gets_only_so_far_ahead_of_a_working_store(monkeypatch):
             anchorer.anchor(number)
             most = max(most, anchorer.health().buffered)
     assert most < 15
+
+
+def test_links_for_a_separate_chain_store_wait_for_an_anchorer_that_has_it(store, tmp_path):
+    chains = FaultyStore()
+    with anchorer_on(store, chain_store=chains, spool=tmp_path) as anchorer:
+        store.fault = chains.links_fault = "refuse"
+        anchorer.anchor("x")
+    store.fault = chains.links_fault = None
+    copy(tmp_path, store)
+    assert list(store.links()) == []
+    anchorer_on(store, chain_store=chains, spool=tmp_path).close()
+    assert assert_verified(store, chain_store=chains).records == 1
+
+
+def test_drained_writers_cost_a_start_no_read(store):
+    spool, reads = MemoryStore(), []
+    get = spool.objects.get
+    spool.objects.get = lambda *arguments: reads.append(arguments) or get(*arguments)
+
+    def reads_of_a_start():
+        reads.clear()
+        anchorer_on(store, spool=spool).close()
+        return len(reads)
+
+    reads_of_a_start()
+    before = reads_of_a_start()
+    for _ in range(5):
+        with anchorer_on(store, spool=spool, spool_first=True) as anchorer:
+            anchorer.anchor("x")
+    assert reads_of_a_start() == before

@@ -62,7 +62,7 @@ class RemoteSigner:
     def __init__(self, delay=0):
         self.delay = delay
         self.fault = lambda message: None
-        self.most_at_once = self._active = 0
+        self.most_at_once = self.active = 0
         self._lock = threading.Lock()
 
     def public_key(self):
@@ -70,11 +70,11 @@ class RemoteSigner:
 
     def sign(self, message):
         with self._lock:
-            self._active += 1
-            self.most_at_once = max(self.most_at_once, self._active)
+            self.active += 1
+            self.most_at_once = max(self.most_at_once, self.active)
         try:
             time.sleep(self.delay)
             return self.fault(message) or SIGNER.sign(message)
         finally:
             with self._lock:
-                self._active -= 1
+                self.active -= 1
