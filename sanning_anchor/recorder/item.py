@@ -13,6 +13,7 @@ from sanning_anchor.formats.statement import Sign
 from sanning_anchor.formats.times import from_epoch
 from sanning_anchor.recorder.outcome import Content, Status
 
+RANDOM_BYTES = 32
 _OVERHEAD_BYTES = 1024
 
 
@@ -62,8 +63,11 @@ class Item:
         "unlinked",
     )
 
-    def __init__(self, event_type: str, run_id: str | None, case_id: str | None) -> None:
-        random = os.urandom(32).hex()
+    def __init__(
+        self, event_type: str, run_id: str | None, case_id: str | None, random: str = ""
+    ) -> None:
+        """`random` is `RANDOM_BYTES` in hex, from a caller that draws many at once."""
+        random = random or os.urandom(RANDOM_BYTES).hex()
         self.event_type = event_type
         self.event_id = event_id_from(random[:32])
         self._salt = random[32:]

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from sanning_anchor._support.retrying import pause
@@ -143,8 +142,7 @@ class Publisher:
         while not self._stopped:
             last_round = self._finishing
             try:
-                for progress in self._writers.copy().values():
-                    self.service.call(partial(self._publish, progress), lambda: not self._stopped)
+                self.service.call(self._publish, lambda: not self._stopped)
             except BaseException as error:
                 self._warnings.warn(self.service.explain(error))
             if last_round:
@@ -152,11 +150,16 @@ class Publisher:
             self._bell.wait(_POLL_SECONDS)
         self.finished = True
 
-    def _publish(self, progress: _Progress) -> None:
-        """Creates the links of one writer that are due."""
-        if not progress.claimed:
-            self._claim(progress)
-            progress.claimed = True
+    def _publish(self) -> None:
+        """Creates the links that are due. Claims come first, as records may wait for them."""
+        writers = self._writers.copy().values()
+        for progress in writers:
+            if not progress.claimed:
+                self._claim(progress)
+        for progress in writers:
+            self._publish_heads(progress)
+
+    def _publish_heads(self, progress: _Progress) -> None:
         while offer := progress.offered_head or self._next_head(progress):
             batch, link = progress.offered_head = offer
             if not try_create_link(self._store, link):
@@ -198,7 +201,7 @@ class Publisher:
             last = self._store.head(chain, max(number, self._known_claims))
             number = last.number + 1 if last else 0
             offered[number] = progress.signed(self._claim_after(last, me))
-        self._known_claims = number + 1
+        self._known_claims, progress.claimed = number + 1, True
 
     def _claim_after(self, last: Link | None, me: WriterIdentity) -> Claim:
         before = last_claims(self._store, last)

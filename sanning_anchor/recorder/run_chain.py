@@ -3,13 +3,14 @@
 import threading
 from typing import TYPE_CHECKING, Any
 
+from sanning_anchor._support.randomness import RandomHex
 from sanning_anchor._support.redaction import describe
 from sanning_anchor.formats.canonical import canonical_plain
 from sanning_anchor.formats.record import GENESIS, MAX_METADATA_BYTES
 from sanning_anchor.formats.reference import Reference
 from sanning_anchor.formats.steps import RunStatus
 from sanning_anchor.formats.times import from_epoch
-from sanning_anchor.recorder.item import Item, Parts
+from sanning_anchor.recorder.item import RANDOM_BYTES, Item, Parts
 from sanning_anchor.recorder.outcome import Content, Outcome
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class RunChain:
         self._results = results
         self._items: list[Item] = []
         self._previous_hash = GENESIS
+        self._random = RandomHex(RANDOM_BYTES)
 
     def add(
         self,
@@ -55,7 +57,7 @@ class RunChain:
 
         `metadata` must suit `canonical_plain`; its `run` member gets the linkage.
         """
-        item = Item(event_type, self.root_id, self._case_id)
+        item = Item(event_type, self.root_id, self._case_id, self._random.take())
         item.run_open = not self.closed
         items = self._items
         run = metadata["run"]

@@ -22,6 +22,7 @@ from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.storage.draining import (
     Drain,
     Keys,
+    discard_batch,
     lineage_of,
     park_keys,
     read_whole,
@@ -214,8 +215,7 @@ class Spool:
         checkpoint = light.checkpoint
         if ref := self._find(checkpoint):
             self._drainer.append(read_whole(self._spool, ref))
-            if supports(self._spool, Drainable):
-                self._spool.remove_batch(ref)
+            discard_batch(self._spool, ref, checkpoint.agent_id)
         # Another process may have drained it.
         elif checkpoint.batch not in stored_numbers(self._store, checkpoint):
             raise StoreError(f"batch {checkpoint.batch} of {checkpoint.writer} has left the spool")

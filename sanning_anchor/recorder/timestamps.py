@@ -37,7 +37,6 @@ class Timestamps:
         witness = self._settings.witness
         if witness is None:
             return None
-        self._last_asked = time.monotonic()
         patience = Countdown(min(_PATIENCE_SECONDS, self._settings.timeout / 4))
         try:
             token = patience.call(partial(witness.timestamp, batch.signed.body))
@@ -49,5 +48,7 @@ class Timestamps:
                 f"a head has no timestamp, as the witness failed: {describe(error)}"
             )
             return None
+        finally:
+            self._last_asked = time.monotonic()
         self._failures = 0
         return Timestamp(witness.kind, token)

@@ -205,7 +205,7 @@ class Writers:
         return receipt
 
     def _await_claim(self, writer: Writer, wanted: Wanted) -> None:
-        """Under fail-closed, records wait for their writer's claim, unless the spool covers both."""
+        """Under fail-closed, records wait for the claim, unless the spool covers both stores."""
         settings, publisher = self._settings, self._publisher
         spool_covers_both = self._spool and settings.chain_store_place == "own"
         if publisher is None or not settings.fail_closed or spool_covers_both:

@@ -1,6 +1,7 @@
 """Moves what a spool holds to the log store, in an order that never looks like tampering."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -118,6 +119,20 @@ def release_keys(spool: LogStore, checkpoint: Checkpoint, put: Callable[[Keys], 
             spool.remove_link(link)
 
 
+def _note_drained(spool: LogStore, agent_id: str, writer: str, what: object) -> None:
+    """A spool that cannot remove gets a link for each thing that is drained, named after it."""
+    if supports(spool, ChainStore):
+        spool.create(Link(parked_chain(agent_id, f"drained/{writer}-{what}"), 0, b"{}"))
+
+
+def discard_batch(spool: LogStore, ref: BatchRef, agent_id: str) -> None:
+    """Makes sure that a batch which the log store has taken is never sent again."""
+    if supports(spool, Drainable):
+        spool.remove_batch(ref)
+    else:
+        _note_drained(spool, agent_id, ref.writer, ref.number)
+
+
 def place_parked(store: ChainStore, link: Link) -> bool:
     """Puts a parked link at the end of the chain that it was meant for. False if it is there."""
     chain = parse_link(link.data)[0].chain
@@ -130,12 +145,13 @@ def place_parked(store: ChainStore, link: Link) -> bool:
     return True
 
 
+def _last_word(link: Link) -> str:
+    return link.chain.rpartition("/")[2]
+
+
 @dataclass
 class Drain:
-    """One pass over a spool. Several processes may drain one spool at once.
-
-    What the log store has taken is removed, if the spool is `Drainable`.
-    """
+    """One pass over a spool. Several processes may drain one spool at once."""
 
     spool: LogStore
     store: LogStore
@@ -159,39 +175,48 @@ class Drain:
         self.problems.clear()
         self._stored.clear()
         # Read first and placed last, so that no head arrives ahead of its batch.
-        links = self._parked_links()
+        links, drained = self._read_links()
         unfinished = set()
-        for lineage, refs in groupby(self._batches(), lambda ref: lineage_of(ref.writer)):
+        for lineage, refs in groupby(self._batches(drained), lambda ref: lineage_of(ref.writer)):
             if self.leave(lineage) or not self._move_batches(refs):
                 unfinished.add(lineage)
         for link in links:
-            if lineage_of(link.chain.rpartition("/")[2]) not in unfinished:
+            if lineage_of(_last_word(link)) not in unfinished:
                 self._move_link(link)
         if supports(self.spool, Drainable):
             self.spool.tidy()
 
-    def _parked_links(self) -> list[Link]:
-        if self.chains is None or not supports(self.spool, ChainStore):
-            return []
-        links = self.spool.links(chains_prefix(self.agent))
-        # A link with no bytes was removed after it was listed.
-        parked = (link for link in links if is_parked(link.chain) and link.data)
-        words = ["separate"] if self.chains_are_separate else []
-        return sorted(link for link in parked if link.chain.split("/")[2:-1] == words)
+    def _read_links(self) -> tuple[list[Link], set[str]]:
+        """The parked links to place, and the names of what is noted as drained."""
+        by_kind = defaultdict(list)
+        if supports(self.spool, ChainStore):
+            for link in sorted(self.spool.links(chains_prefix(self.agent))):
+                # A link with no bytes was removed after it was listed.
+                if is_parked(link.chain) and link.data:
+                    by_kind["".join(link.chain.split("/")[2:-1])].append(link)
+        drained = set(map(_last_word, by_kind["drained"]))
+        parked = (
+            [] if self.chains is None else by_kind["separate" if self.chains_are_separate else ""]
+        )
+        return [
+            link for link in parked if f"{_last_word(link)}-link-{link.number}" not in drained
+        ], drained
 
     def _list(self) -> list[BatchRef]:
         found = self.spool.find(Selection(self.agent))
         return sorted(found, key=lambda ref: (ref.writer, ref.number))
 
-    def _batches(self) -> list[BatchRef]:
+    def _batches(self, drained: set[str]) -> list[BatchRef]:
         """Lists twice: a listing made during writing can show a batch but miss an earlier one."""
         newest = {lineage_of(ref.writer): (ref.writer, ref.number) for ref in self._list()}
         refs = [
             ref
             for ref in (self._list() if newest else ())
             if (ref.writer, ref.number) <= newest.get(lineage_of(ref.writer), ("", 0))
+            and f"{ref.writer}-{ref.number}" not in drained
         ]
         if refs and not supports(self.spool, Drainable):
+            # Release 0.1 left no note of what it had drained.
             since = Selection(self.agent, start=min(ref.start for ref in refs) or None)
             held = {(ref.writer, ref.number) for ref in self.store.find(since)}
             return [ref for ref in refs if (ref.writer, ref.number) not in held]
@@ -226,8 +251,7 @@ class Drain:
         release_keys(self.spool, checkpoint, partial(self._put_keys, checkpoint))
         self.store.append(batch)
         self.moved += 1
-        if supports(self.spool, Drainable):
-            self.spool.remove_batch(ref)
+        discard_batch(self.spool, ref, checkpoint.agent_id)
 
     def _stored_numbers(self, checkpoint: Checkpoint) -> set[int]:
         if checkpoint.writer not in self._stored:
@@ -250,3 +274,6 @@ class Drain:
         else:
             if supports(self.spool, Drainable):
                 self.spool.remove_link(link)
+            else:
+                agent_id = parse_link(link.data)[0].agent_id
+                _note_drained(self.spool, agent_id, _last_word(link), f"link-{link.number}")

@@ -3,6 +3,7 @@ import pytest
 from sanning_anchor import (
     ConfigurationError,
     ObjectBackedStore,
+    Selection,
     StoreUnavailableError,
     copy,
     verify,
@@ -151,6 +152,11 @@ def test_a_spool_that_cannot_remove_still_drains(store):
         anchorer_on(store, spool=spool).close()
         assert assert_verified(store).records == 4
     assert store.attempts == before
+    with anchorer_on(store, spool=spool, spool_first=True) as anchorer:
+        anchorer.anchor("drained by its own writer")
+    other = MemoryStore()
+    anchorer_on(other, spool=spool).close()
+    assert (list(other.find(Selection())), list(other.links())) == ([], [])
 
 
 def test_anchorers_that_share_a_spool_drain_each_others_batches(tmp_path):
