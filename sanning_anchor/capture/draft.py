@@ -24,6 +24,7 @@ class Draft:
         "flow",
         "given",
         "promoted",
+        "resumes",
         "starts",
         "step",
         "waits",
@@ -44,6 +45,7 @@ class Draft:
         self.files: Sequence[DeclaredFile] = ()
         self.error: BaseException | None = None
         self.flow: Flow | None = None
+        self.resumes: Sequence[str] = ()
         self.fault: Exception | None = None
         """What went wrong while the draft was filled in. Its record is then a gap."""
 
@@ -88,6 +90,8 @@ class Draft:
         if self.promoted:
             metadata |= self.promoted
         with run.lock:
+            if self.resumes:
+                run.resume(self.resumes)
             if self.starts:
                 run.begin(step)
             elif self.flow:
@@ -110,8 +114,7 @@ class Draft:
     def _take_flow(self, flow: Flow) -> Fields:
         run = self.step.run
         if flow.kind == "paused":
-            run.paused_steps.append(self.step)
-            run.note("pauses", list(flow.pause_ids))
+            run.pause(self.step, flow.pause_ids)
         if not run.runs.options.record_names:
             flow = flow._replace(target=None)
         return flow.promoted()

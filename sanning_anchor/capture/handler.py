@@ -11,6 +11,7 @@ from sanning_anchor._support.per_process import PerProcess
 from sanning_anchor.capture.collector import is_collecting
 from sanning_anchor.capture.fields import known, text
 from sanning_anchor.capture.files import FileReader
+from sanning_anchor.capture.frameworks import attach_frameworks
 from sanning_anchor.capture.options import Options, RunContext
 from sanning_anchor.capture.runs import Ending, Runs, is_stored
 from sanning_anchor.errors import ConfigurationError, IncompleteTrailError
@@ -70,6 +71,7 @@ class Handler:
         self._anchorer = anchorer
         self._runs = PerProcess(lambda: Runs(anchorer._pipeline(), options))
         self._prepare()
+        attach_frameworks()
 
     def _prepare(self) -> None:
         """Where a framework's handler sets up its own state."""

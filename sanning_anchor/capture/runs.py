@@ -1,7 +1,7 @@
 """The state of a handler's runs and steps: which are open, and when and how a run closes."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sanning_anchor._support.redaction import describe
@@ -94,6 +94,7 @@ class Run:
     __slots__ = (
         "_follows",
         "_open_steps",
+        "_pause_ids",
         "_prefix",
         "_root",
         "chain",
@@ -136,6 +137,7 @@ class Run:
         self._root = root.copy()
         self._follows = context.follows
         self._open_steps = 0
+        self._pause_ids: dict[Step, set[str]] = {}
 
     def add(self, event_type: str, content: Content | Exception, metadata: Fields) -> Outcome:
         """Adds one record, or a gap if `content` is the reason why there is none."""
@@ -150,6 +152,18 @@ class Run:
         """Has the next record list these items under `name`."""
         if items:
             self.notes[name] = [*self.notes.get(name, ()), *items]
+
+    def pause(self, step: Step, ids: Sequence[str]) -> None:
+        self.paused_steps.append(step)
+        self._pause_ids[step] = set(ids)
+        self.note("pauses", list(ids))
+
+    def resume(self, ids: Sequence[str]) -> None:
+        """Ends this run's own pauses of these ids. The other ids link it to an earlier run."""
+        own = {step for step, paused_at in self._pause_ids.items() if not paused_at.isdisjoint(ids)}
+        self.paused_steps = [step for step in self.paused_steps if step not in own]
+        own_ids = {each for step in own for each in self._pause_ids[step]}
+        self.note("resumes", [each for each in ids if each not in own_ids])
 
     def begin(self, step: Step) -> None:
         step.is_open = True

@@ -11,7 +11,7 @@ from sanning_anchor.capture.declared_files import files_attached, files_returned
 from sanning_anchor.capture.decorating import decorated
 from sanning_anchor.capture.draft import Draft
 from sanning_anchor.capture.fields import Fields, known, number, text
-from sanning_anchor.capture.flow import PAUSED, Flow
+from sanning_anchor.capture.flow import Flow
 from sanning_anchor.capture.handler import Handler
 from sanning_anchor.capture.runs import Runs, Step
 from sanning_anchor.capture.scope import Scope, current_scope, entering, last_step
@@ -71,6 +71,8 @@ class step:
         files: Files that the step made or read: paths, bytes, or objects with a `path`.
         error: The type of an error that the outputs report although nothing was raised.
         paused: True if the step stops to wait for a person.
+        pauses: With `paused`, unique ids of what it waits for.
+        resumes: The `pauses` of an earlier step that this one goes on from.
         handover: The name of the agent that the step hands over to.
         usage: A model's token counts, as a mapping or as its client's own object.
         response_model, response_id, finish_reason, hosted_tools: What a model's response says.
@@ -85,6 +87,8 @@ class step:
     files: Any = None
     error: str | None = None
     paused: bool = False
+    pauses: Sequence[str] = ()
+    resumes: Sequence[str] = ()
     handover: str | None = None
     usage: Any = None
     response_model: str | None = None
@@ -134,8 +138,8 @@ class step:
 
     @property
     def is_recorded(self) -> bool:
-        """Whether the step has started under any handler."""
-        return bool(self._recorded)
+        """Whether the step is recorded. Before its start, whether it would be if started here."""
+        return bool(self._scope() if self._recorded is None else self._recorded)
 
     @property
     def reference(self) -> str | None:
@@ -228,12 +232,15 @@ class step:
 
         return cast(Function, decorated(function, step_for))
 
+    def _scope(self) -> Scope | None:
+        return self._parent._recorded if self._parent else current_scope()
+
     def _starts(self) -> Iterator[tuple[Runs, str, Drafting]]:
         if self._recorded is not None:
             raise UsageError(f"the step {self.name!r} has already started; make a new one")
         if self._parent and self._parent._recorded is None:
             raise UsageError(f"the parent of the step {self.name!r} has not started")
-        scope = self._parent._recorded if self._parent else current_scope()
+        scope = self._scope()
         self._recorded = recorded = {}
         step_id = str(uuid4()) if scope else ""
         event = _EVENTS[self.kind][0]
@@ -284,9 +291,10 @@ class step:
 
     def _describe_end(self, draft: Draft, error: BaseException | None) -> None:
         if self.paused:
-            draft.flow = PAUSED
+            draft.flow = Flow("paused", pause_ids=_ids(self.pauses))
         elif self.handover is not None:
             draft.flow = Flow("handover", text(self.handover))
+        draft.resumes = _ids(self.resumes)
         if error is not None:
             draft.set_error(error)
         elif self.error:
@@ -312,6 +320,10 @@ class step:
             usage=said.usage if self.usage is None else _usage_in(self.usage),
             hosted_tools=[*filter(None, map(text, self.hosted_tools))] or said.hosted_tools,
         )
+
+
+def _ids(given: Sequence[str]) -> tuple[str, ...]:
+    return tuple(filter(None, map(text, [given] if isinstance(given, str) else given)))
 
 
 def _usage_in(usage: object) -> Usage:
