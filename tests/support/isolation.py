@@ -23,5 +23,8 @@ def isolate(environ):
         DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA="true",
         LANGSMITH_TRACING="false",
         LANGCHAIN_TRACING_V2="false",
+        OPENAI_AGENTS_DISABLE_TRACING="true",
+        PYDANTIC_AI_NO_BANNER="1",
+        PYDANTIC_AI_NO_VERSION_CHECK="1",
         SANNING_BASE_URL=_NOWHERE,
     )

@@ -1,0 +1,185 @@
+"""Records each attempt at a model call, for every implementation of `Model`."""
+
+import dataclasses
+import inspect
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, nullcontext
+from functools import wraps
+from typing import Any
+
+from agents import (
+    FunctionTool,
+    Model,
+    ModelResponse,
+    OpenAIChatCompletionsModel,
+    OpenAIResponsesModel,
+    Tool,
+)
+from agents.models.fake_id import FAKE_RESPONSES_ID
+from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
+
+from sanning_anchor_openai_agents.calls import (
+    Arguments,
+    Call,
+    Keywords,
+    current_call,
+    ending,
+    inside,
+    is_recording,
+    recorded,
+)
+
+_PARAMETERS = list(inspect.signature(Model.get_response).parameters)[1:]
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+def record_every_model() -> None:
+    """Wraps the subclasses of `Model` that exist, and those that are defined later."""
+
+    def on_subclass(model: type[Any], /, **options: Any) -> None:
+        super(Model, model).__init_subclass__(**options)
+        _record_class(model)
+
+    for subclass in Model.__subclasses__():
+        _record_class(subclass)
+    Model.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment, method-assign]
+
+
+def _record_class(model: type[Any]) -> None:
+    for name, wrap in (("get_response", _whole), ("stream_response", _streamed)):
+        method = getattr(model, name)
+        # The SDK compares methods to learn whether a subclass has replaced one.
+        if callable(method) and not hasattr(method, "is_recorded"):
+            setattr(model, name, wrapped := wrap(method))
+            wrapped.is_recorded = True  # type: ignore[attr-defined]
+    for subclass in model.__subclasses__():
+        _record_class(subclass)
+
+
+def _is_a_new_call() -> bool:
+    """False where a model passes its call on to its base class or to another model."""
+    outer = current_call.get()
+    return (outer is None or outer.kind != "model") and is_recording()
+
+
+def _whole(get_response: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(get_response)
+    async def recording(model: Model, *args: Any, **kwargs: Any) -> Any:
+        if not _is_a_new_call():
+            return await get_response(model, *args, **kwargs)
+        async with recorded(_call(model, args, kwargs)) as call:
+            response: ModelResponse = await get_response(model, *args, **kwargs)
+            if call.outputs is None:
+                _note_converted(call, response, response.response_id)
+        return response
+
+    return recording
+
+
+def _streamed(stream_response: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stream_response)
+    def recording(model: Model, *args: Any, **kwargs: Any) -> Any:
+        if not _is_a_new_call():
+            return stream_response(model, *args, **kwargs)
+        return _events(_call(model, args, kwargs), lambda: stream_response(model, *args, **kwargs))
+
+    return recording
+
+
+async def _events(call: Call, open_stream: Callable[[], Any]) -> AsyncIterator[Any]:
+    text = []
+    async with ending(await call.astart()):
+        with inside(call):
+            stream = open_stream()
+        async with aclosing(stream) if hasattr(stream, "aclose") else nullcontext():
+            while True:
+                # The reader's own code runs between events, and is no part of the call.
+                with inside(call):
+                    event = await anext(stream, None)
+                if event is None:
+                    break
+                if event.type == "response.output_text.delta":
+                    text.append(event.delta)
+                    call.outputs = {"text_so_far": text}
+                elif event.type in _LAST_EVENTS:
+                    _note_streamed(call, event.response)
+                if event.type in ("response.failed", "error"):
+                    call.error = "ModelBehaviorError"
+                yield event
+
+
+async def note_response(wrapped: Any, model: Model, args: Arguments, kwargs: Keywords) -> Any:
+    """Keeps the provider's own response, as the SDK drops the model that served and more."""
+    response = await wrapped(*args, **kwargs)
+    call = current_call.get()
+    if call is not None and call.kind == "model":
+        if isinstance(response, Response):
+            call.outputs = _without_the_request(response)
+        elif isinstance(response, ChatCompletion):
+            call.outputs = response
+    return response
+
+
+def _without_the_request(response: Response) -> dict[str, Any]:
+    """A response repeats the request's settings, and a hosted tool's credentials among them."""
+    names = ("id", "model", "status", "incomplete_details", "error", "output", "usage")
+    return {name: value for name in names if (value := getattr(response, name, None)) is not None}
+
+
+def _note_streamed(call: Call, response: Response) -> None:
+    if response.id == FAKE_RESPONSES_ID:
+        call.response_model = response.model
+        _note_converted(call, response, None)
+    else:
+        call.outputs = _without_the_request(response)
+
+
+def _note_converted(call: Call, response: ModelResponse | Response, its_id: str | None) -> None:
+    """For a response that the SDK made from another API's. It counts 0 where that said nothing."""
+    call.outputs = {"output": response.output}
+    origins = (getattr(item, "provider_data", None) or {} for item in response.output)
+    call.response_id = its_id or next(origins, {}).get("response_id")
+    if (usage := response.usage) and usage.input_tokens:
+        inputs, outputs = usage.input_tokens_details, usage.output_tokens_details
+        call.usage = {
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "reasoning_tokens": getattr(outputs, "reasoning_tokens", None) or None,
+            "cache_read_tokens": getattr(inputs, "cached_tokens", None) or None,
+            "cache_write_tokens": getattr(inputs, "cache_write_tokens", None) or None,
+        }
+
+
+def _call(model: Model, args: Arguments, kwargs: Keywords) -> Call:
+    request = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    inputs = ("system_instructions", "input", "prompt", "previous_response_id", "conversation_id")
+    schema = request.get("output_schema")
+    parameters = _set_fields(request["model_settings"]) | {
+        "tools": [_described(tool) for tool in request["tools"]],
+        "handoffs": [handoff.tool_name for handoff in request["handoffs"]],
+        "output_schema": None if not schema or schema.is_plain_text() else schema.json_schema(),
+    }
+    name = getattr(model, "model", None)
+    is_openai = isinstance(model, OpenAIResponsesModel | OpenAIChatCompletionsModel)
+    return Call(
+        type(model).__name__,
+        kind="model",
+        inputs={each: request[each] for each in inputs if request.get(each) is not None},
+        model=name if isinstance(name, str) else None,
+        provider="openai" if is_openai else None,
+        parameters=parameters,
+    )
+
+
+def _described(tool: Tool) -> dict[str, Any]:
+    """What the model is told of a tool. A local tool also holds code, and its clients."""
+    described = {"name": tool.name, "description": getattr(tool, "description", None)}
+    if isinstance(tool, FunctionTool):
+        return described | {"parameters": tool.params_json_schema}
+    return described | {"config": getattr(tool, "tool_config", None)}
+
+
+def _set_fields(settings: Any) -> dict[str, Any]:
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,108 @@
+"""Records each run, with the approvals that it stops for and those that it goes on from."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from agents import Agent, RunResult, RunResultStreaming, RunState, ToolApprovalItem, UserError
+from agents.run_internal.run_steps import QueueCompleteSentinel
+
+from sanning_anchor import IncompleteTrailError, step
+from sanning_anchor_openai_agents.calls import (
+    Arguments,
+    Call,
+    Keywords,
+    current_call,
+    is_recording,
+    recorded,
+)
+
+
+async def run(wrapped: Any, runner: object, args: Arguments, kwargs: Keywords) -> Any:
+    if not is_recording():
+        return await wrapped(*args, **kwargs)
+    given = dict(zip(("starting_agent", "input"), args, strict=False)) | kwargs
+    async with _run(given["starting_agent"], given["input"]) as call:
+        result = await wrapped(*args, **kwargs)
+        _note_result(call, result)
+    _pause_the_calling_tool(call)
+    return result
+
+
+async def streamed_run(wrapped: Any, _: None, args: Arguments, kwargs: Keywords) -> None:
+    if not is_recording():
+        await wrapped(*args, **kwargs)
+        return
+    result: RunResultStreaming = kwargs["streamed_result"]
+    resumed = kwargs["is_resumed_state"] and kwargs["run_state"]
+    try:
+        async with _run(kwargs["starting_agent"], resumed or kwargs["starting_input"]) as call:
+            await wrapped(*args, **kwargs)
+            # Some errors, such as too many turns, are raised only to the reader of the stream.
+            result._check_errors()  # type: ignore[no-untyped-call]
+            call.handled_error = result._stored_exception
+            _note_result(call, result)
+    except IncompleteTrailError:
+        # The SDK's loop may not have begun, and the reader waits for its last event.
+        result._event_queue.put_nowait(QueueCompleteSentinel())
+        raise
+    _pause_the_calling_tool(call)
+
+
+@asynccontextmanager
+async def _run(agent: Agent[Any], given: object) -> AsyncIterator[Call]:
+    # A state also holds the application's context, which may hold clients and their keys.
+    inputs = {"added_input": given.pending_input} if isinstance(given, RunState) else given
+    async with recorded(Call(agent.name, inputs=inputs)) as call:
+        if isinstance(given, RunState):
+            await _record_decisions(given)
+        try:
+            yield call
+        except UserError as error:
+            # The SDK reports whatever stops a tool as a `UserError`.
+            if isinstance(error.__cause__, IncompleteTrailError):
+                raise error.__cause__ from None
+            raise
+
+
+async def _record_decisions(state: RunState[Any]) -> None:
+    """A step of its own, so that the decisions are in the trail before any tool runs."""
+    if not (pending := state.get_interruptions()) or state._context is None:
+        return
+    async with step("decisions", inputs=_described(pending)) as decisions:
+        decisions.resumes = _pause_ids(pending)
+        for item in pending:
+            approved = state._context.get_approval_status(
+                item.name or "", item.call_id or "", existing_pending=item
+            )
+            if approved is not None:
+                decisions.decide(
+                    "approved" if approved else "rejected", tool=item.name, call_id=item.call_id
+                )
+
+
+def _note_result(call: Call, result: RunResult | RunResultStreaming) -> None:
+    call.outputs = result.final_output
+    if result.interruptions:
+        call.outputs = {"approvals": _described(result.interruptions)}
+        call.paused, call.pauses = True, _pause_ids(result.interruptions)
+
+
+def _pause_the_calling_tool(run: Call) -> None:
+    """An agent that is a tool of another passes its pause on."""
+    caller = current_call.get()
+    if run.paused and caller is not None and caller.is_an_agent:
+        caller.paused, caller.pauses = True, run.pauses
+
+
+def _described(items: list[ToolApprovalItem]) -> list[dict[str, Any]]:
+    return [{"tool": each.name, "call_id": each.call_id, "args": each.arguments} for each in items]
+
+
+def _pause_ids(items: list[ToolApprovalItem]) -> list[str]:
+    """Some providers number their calls anew in each response, so a call's id is not enough."""
+    calls = [each if isinstance(each, dict) else dict(each) for each in (i.raw_item for i in items)]
+    return [
+        f"{(call.get('provider_data') or {}).get('response_id') or call.get('id')}/{item.call_id}"
+        for item, call in zip(items, calls, strict=True)
+    ]

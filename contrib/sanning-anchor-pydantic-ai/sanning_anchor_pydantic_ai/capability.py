@@ -1,0 +1,172 @@
+"""The capability that records one run, its tool calls and its approvals."""
+
+from contextlib import AsyncExitStack
+from os import PathLike
+from typing import Any
+
+from pydantic_ai import (
+    AgentRunResult,
+    ApprovalRequired,
+    BinaryContent,
+    CallDeferred,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelResponse,
+    RunContext,
+    ToolApproved,
+    ToolCallPart,
+    ToolDenied,
+    ToolReturn,
+    ToolReturnPart,
+)
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.models import Model
+
+from sanning_anchor import step
+from sanning_anchor_pydantic_ai.model import RecordedModel, described_messages
+
+Context = RunContext[Any]
+
+
+def with_recording(wrapped: Any, agent: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls `Agent.iter`, with the capability added if its run is to be recorded."""
+    if step().is_recorded:
+        recording = Recording(kwargs.get("deferred_tool_results"))
+        kwargs = kwargs | {"capabilities": [*(kwargs.get("capabilities") or ()), recording]}
+    return wrapped(*args, **kwargs)
+
+
+class Recording(AbstractCapability[Any]):
+    def __init__(self, answers: DeferredToolResults | None) -> None:
+        self._answers = answers.to_tool_call_results() if answers else {}
+        self._blocks: dict[str, AsyncExitStack] = {}
+        self._tools: dict[str, step] = {}
+        """Both are by the id of a call that is under way."""
+        self._deferred: dict[str, ToolCallPart] = {}
+
+    def get_ordering(self) -> CapabilityOrdering:
+        """Other capabilities may change a call, so this one lies nearest to what really runs."""
+        return CapabilityOrdering(position="innermost")
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return RecordedModel(model)
+
+    async def wrap_run(self, ctx: Context, *, handler: Any) -> AgentRunResult[Any]:
+        inputs = {"prompt": ctx.prompt, "messages": described_messages(ctx.messages)}
+        async with step(getattr(ctx.agent, "name", None) or "agent", inputs=inputs) as run:
+            if self._answers:
+                await self._record_decisions(ctx)
+            result: AgentRunResult[Any] = await handler()
+            run.outputs = output = result.output
+            if isinstance(output, DeferredToolRequests):
+                run.paused = True
+                run.pauses = [_pause_id(ctx, each) for each in output.approvals + output.calls]
+            # A capability may have answered a deferred call within the run.
+            deferred = (_pause_id(ctx, call) for call in self._deferred.values())
+            run.resumes = [each for each in deferred if each not in run.pauses]
+            for part in _denials(result):
+                if part.tool_call_id not in self._answers:
+                    run.decide("rejected", tool=part.tool_name, call_id=part.tool_call_id)
+        return result
+
+    async def _record_decisions(self, ctx: Context) -> None:
+        """A step of its own, so that the decisions are in the trail before any tool runs."""
+        asked = next((each for each in ctx.messages[::-1] if isinstance(each, ModelResponse)), None)
+        if asked is None:
+            return
+        calls = [each for each in asked.tool_calls if each.tool_call_id in self._answers]
+        async with step("decisions", inputs=calls) as decisions:
+            decisions.outputs = self._answers
+            decisions.resumes = [_pause_id(asked, call) for call in calls]
+            for call in calls:
+                decision = _decision(self._answers[call.tool_call_id], call)
+                decisions.decide(decision, tool=call.tool_name, call_id=call.tool_call_id)
+
+    async def wrap_tool_execute(
+        self, ctx: Context, *, call: ToolCallPart, args: Any, handler: Any, **_: Any
+    ) -> Any:
+        """The step starts in `before_tool_execute`, once nothing can change the arguments."""
+        try:
+            async with AsyncExitStack() as self._blocks[call.tool_call_id]:
+                try:
+                    return await handler(args)
+                except (ApprovalRequired, CallDeferred):
+                    if tool := self._tools.get(call.tool_call_id):
+                        self._deferred[call.tool_call_id] = call
+                        tool.paused, tool.pauses = True, [_pause_id(ctx, call)]
+                    raise
+        finally:
+            self._blocks.pop(call.tool_call_id, None)
+            self._tools.pop(call.tool_call_id, None)
+
+    async def before_tool_execute(
+        self, ctx: Context, *, call: ToolCallPart, args: Any, **_: Any
+    ) -> Any:
+        tool = self._tools[call.tool_call_id] = _tool_step(call, args)
+        if ctx.tool_call_approved and call.tool_call_id not in self._answers:
+            tool.decide("approved", tool=call.tool_name, call_id=call.tool_call_id)
+        await self._blocks[call.tool_call_id].enter_async_context(tool)
+        return args
+
+    async def after_tool_execute(
+        self, ctx: Context, *, call: ToolCallPart, result: Any, **_: Any
+    ) -> Any:
+        tool = self._tools[call.tool_call_id]
+        tool.outputs, tool.files = result, _files_in(result)
+        await tool.aend()
+        return result
+
+    async def on_tool_execute_error(
+        self, ctx: Context, *, call: ToolCallPart, error: Exception, **_: Any
+    ) -> Any:
+        """Records the error before another capability can put a result in its place."""
+        await self._tools[call.tool_call_id].aend(error)
+        raise error
+
+    async def on_tool_validate_error(
+        self, ctx: Context, *, call: ToolCallPart, args: Any, error: Exception, **_: Any
+    ) -> Any:
+        async with _tool_step(call, args):
+            raise error
+
+    async def wrap_output_process(
+        self, ctx: Context, *, output_context: Any, output: Any, handler: Any
+    ) -> Any:
+        """An output function is called by the model and runs the program's code, as a tool is."""
+        if not output_context.has_function:
+            return await handler(output)
+        call_id = output_context.tool_call and output_context.tool_call.tool_call_id
+        name = output_context.function_name
+        async with step(name, kind="tool", inputs=output, call_id=call_id) as function:
+            function.outputs = await handler(output)
+        return function.outputs
+
+
+def _tool_step(call: ToolCallPart, args: Any) -> step:
+    return step(call.tool_name, kind="tool", inputs=args, call_id=call.tool_call_id)
+
+
+def _pause_id(asked_in: Context | ModelResponse, call: ToolCallPart) -> str:
+    """Some providers number their calls anew in each response, so a call's id is not enough."""
+    return f"{asked_in.run_id}/{call.tool_call_id}"
+
+
+def _decision(answer: object, call: ToolCallPart) -> Any:
+    if isinstance(answer, ToolApproved):
+        return "approved" if answer.override_args in (None, call.args_as_dict()) else "edited"
+    return "rejected" if isinstance(answer, ToolDenied) else "responded"
+
+
+def _denials(result: AgentRunResult[Any]) -> list[ToolReturnPart]:
+    parts = (part for message in result.new_messages() for part in message.parts)
+    return [each for each in parts if isinstance(each, ToolReturnPart) and each.outcome == "denied"]
+
+
+def _files_in(result: object) -> list[object]:
+    """The files in Pydantic AI's own wrappers. `step` finds those in a plain result."""
+    if isinstance(result, ToolReturn):
+        named = [result.return_value] if isinstance(result.return_value, PathLike | bytes) else []
+        return named + _files_in([result.return_value, result.content])
+    if isinstance(result, list | tuple):
+        return [file for item in result for file in _files_in(item)]
+    return [result.data] if isinstance(result, BinaryContent) else []

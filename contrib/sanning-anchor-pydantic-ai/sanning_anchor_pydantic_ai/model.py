@@ -1,0 +1,119 @@
+"""Records each attempt at a model request."""
+
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from pydantic_ai import (
+    FilePart,
+    ModelMessage,
+    ModelResponse,
+    ModelSettings,
+    NativeToolCallPart,
+    RunContext,
+)
+from pydantic_ai.models import ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
+
+from sanning_anchor import step
+
+
+class RecordedModel(WrapperModel):
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        async with self._step(messages, model_settings, model_request_parameters) as call:
+            response = await self.wrapped.request(
+                messages, model_settings, model_request_parameters
+            )
+            _note_response(call, response)
+        return response
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncGenerator[StreamedResponse]:
+        # Not `async with`: the reader's own code runs at the `yield`, and is no part of the call.
+        call = await self._step(messages, model_settings, model_request_parameters).astart()
+        try:
+            async with self.wrapped.request_stream(
+                messages, model_settings, model_request_parameters, run_context
+            ) as stream:
+                try:
+                    yield stream
+                finally:
+                    _note_response(call, stream.get())
+        except BaseException as error:
+            await call.aend(error)
+            raise
+        await call.aend()
+
+    def _step(
+        self,
+        messages: list[ModelMessage],
+        settings: ModelSettings | None,
+        offered: ModelRequestParameters,
+    ) -> step:
+        tools = [
+            {"name": each.name, "description": each.description}
+            | {"parameters": each.parameters_json_schema}
+            for each in (*offered.function_tools, *offered.output_tools)
+        ]
+        return step(
+            type(self.wrapped).__name__,
+            kind="model",
+            inputs=described_messages(messages),
+            model=self.model_name,
+            provider=self.system,
+            parameters={
+                **(self.settings or {}),
+                **(settings or {}),
+                "tools": tools,
+                "native_tools": offered.native_tools,
+                "output_schema": offered.output_object and offered.output_object.json_schema,
+            },
+        )
+
+
+def described_messages(messages: Iterable[ModelMessage]) -> list[dict[str, Any]]:
+    """Only what was said. A response also has the provider's URL, which may hold a credential."""
+    return [
+        {"role": "assistant", "parts": each.parts}
+        if isinstance(each, ModelResponse)
+        else {"role": "user", "instructions": each.instructions, "parts": each.parts}
+        for each in messages
+    ]
+
+
+def _tool_of(call: NativeToolCallPart) -> str | None:
+    """A call to an MCP server is named for the server. It has no tool if it only lists them."""
+    is_mcp = call.tool_name.startswith("mcp_server")
+    return call.args_as_dict().get("tool_name") if is_mcp else call.tool_name
+
+
+def _note_response(call: step, response: ModelResponse) -> None:
+    call.outputs = described_messages([response])[0] | {"state": response.state}
+    if response.failed_attempts:
+        call.outputs["failed_models"] = [each.model_name for each in response.failed_attempts]
+    call.response_model = response.model_name
+    call.response_id = response.provider_response_id
+    call.finish_reason = response.finish_reason
+    native = [_tool_of(each) for each in response.parts if isinstance(each, NativeToolCallPart)]
+    call.hosted_tools = list(dict.fromkeys(filter(None, native)))
+    call.files = [each.content.data for each in response.parts if isinstance(each, FilePart)]
+    # Pydantic AI counts 0 where the provider said nothing. A cut stream has counted only a part.
+    usage, is_whole = response.usage, response.state in ("complete", "suspended")
+    call.usage = {
+        "input_tokens": usage.input_tokens or None,
+        "output_tokens": usage.output_tokens if usage.input_tokens and is_whole else None,
+        "reasoning_tokens": usage.output_reasoning_tokens or None,
+        "cache_read_tokens": usage.cache_read_tokens or None,
+        "cache_write_tokens": usage.cache_write_tokens or None,
+    }
