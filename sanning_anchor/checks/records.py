@@ -203,6 +203,8 @@ def _check_content(
             was_kept = position not in part.batch.index.without_content
         else:
             was_kept = event_of(record) != "artifact" or record.member("artifact", "stored") is True
+        if was_kept and key:
+            return "erased", None
         if was_kept:
             return "missing", ("missing_content", f"its content {signed.content_hash} is missing")
         return "not_kept", None

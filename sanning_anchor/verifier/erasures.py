@@ -72,17 +72,59 @@ class _Chain:
         return bisect_left(range(last.number + 1 if last else 0), since, key=time_of)
 
 
+class CarriedErasures:
+    """The erasures that a pack or an export carries. Neither has an index that names keys."""
+
+    def __init__(self, links: Iterable[bytes], trust: Trust, findings: Findings) -> None:
+        self._by_run: dict[tuple[str, ...], dict[str, CheckedErasure]] = {}
+        """By the case, owner and agent of a key, and then by its writer."""
+        by_place = {}
+        for data in links:
+            try:
+                said = parse_link(data)[0]
+            except DamagedError as error:
+                findings.add("damaged", f"an erasure in the pack: {error}")
+            else:
+                by_place[said.number or 0, data] = said.chain
+        for (number, data), chain in sorted(by_place.items()):
+            for name, erasure in check_erasure(Link(chain, number, data), trust, findings).items():
+                self._by_run.setdefault(name[:3], {})[name.writer] = erasure
+
+    def look_up(self, part: Part, checkpoint: Checkpoint | None) -> KeyOf:
+        """What tells of the key of each content in this part."""
+
+        def key_of(_: int, parsed: Parsed, content: bytes | Hidden | None) -> ContentKey | None:
+            if not (self._by_run and content in (None, Hidden("erased"))):
+                return None
+            record, owner = parsed.record, parsed.run_id or parsed.envelope.event_id
+            name = KeyName.of(record.context.case_id, owner, record.subject.agent_id, "", 0)
+            by_writer = self._by_run.get(name[:3], {})
+            # A record under no checkpoint does not say its writer.
+            writer = checkpoint.writer if checkpoint else min(by_writer, default="")
+            return ContentKey(by_writer[writer]) if writer in by_writer else None
+
+        return key_of
+
+
 class StoreErasures:
     """Reads an agent's erasures once they are needed, and only as far back as they can matter."""
 
-    def __init__(self, stores: Sequence[ChainStore], keys: KeyStore | None, trust: Trust) -> None:
+    def __init__(
+        self,
+        stores: Sequence[ChainStore],
+        keys: KeyStore | None,
+        trust: Trust,
+        exported: CarriedErasures,
+    ) -> None:
+        self._exported = exported
         self._stores, self._keys, self._trust = stores, keys, trust
         self._chains: dict[str, list[_Chain]] = {}
 
-    def look_up(self, part: Part, checkpoint: Checkpoint) -> KeyOf:
+    def look_up(self, part: Part, checkpoint: Checkpoint | None) -> KeyOf:
         """What tells of the key of each content in this part."""
-        batch = part.batch
-        pieces = batch.index.pieces if batch else ()
+        if (batch := part.batch) is None:
+            return self._exported.look_up(part, None)
+        pieces = batch.index.pieces
         piece_at = {at: each for each in pieces if each.key is not None for at in each.positions}
         found: dict[int, ContentKey | None] = {}
 
@@ -90,10 +132,10 @@ class StoreErasures:
             if (piece := piece_at.get(position)) is None:
                 return None
             if (first := piece.positions[0]) not in found:
-                name = batch and key_name(batch, piece)
+                name = key_name(batch, piece)
                 assert name
                 is_gone = isinstance(content, Hidden) and content.reason == "key_missing"
-                found[first] = self._of_key(name, checkpoint, is_gone)
+                found[first] = self._of_key(name, batch.checkpoint, is_gone)
             return found[first]
 
         return key_of
@@ -122,33 +164,4 @@ class StoreErasures:
         return ContentKey(erasure, self._keys.get(str(name)) is not None)
 
 
-class PackErasures:
-    """The erasures that a pack carries."""
-
-    def __init__(self, links: Iterable[str], trust: Trust, findings: Findings) -> None:
-        self._by_key: dict[KeyName, CheckedErasure] = {}
-        for text in links:
-            data = text.encode(errors="replace")
-            try:
-                said = parse_link(data)[0]
-            except DamagedError as error:
-                findings.add("damaged", f"an erasure in the pack: {error}")
-                continue
-            found = check_erasure(Link(said.chain, said.number or 0, data), trust, findings)
-            # A pack has no index, so a record says all of its key's name but the number.
-            self._by_key |= {name._replace(number=0): each for name, each in found.items()}
-
-    def look_up(self, part: Part, checkpoint: Checkpoint) -> KeyOf:
-        """What tells of the key of each content in this part."""
-
-        def key_of(_: int, parsed: Parsed, content: bytes | Hidden | None) -> ContentKey | None:
-            if not (isinstance(content, Hidden) and content.reason == "erased"):
-                return None
-            case, owner = parsed.record.context.case_id, parsed.run_id or parsed.envelope.event_id
-            name = KeyName.of(case, owner, checkpoint.agent_id, checkpoint.writer, 0)
-            return ContentKey(self._by_key[name]) if name in self._by_key else None
-
-        return key_of
-
-
-Erasures = StoreErasures | PackErasures
+Erasures = StoreErasures | CarriedErasures

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 from sanning_anchor.checks.absences import Loss
 from sanning_anchor.checks.checkpoints import CheckedCheckpoint
-from sanning_anchor.checks.findings import Finding
+from sanning_anchor.checks.findings import Finding, Findings
 from sanning_anchor.checks.timestamps import Timestamps
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.plugins.loading import chain_store_at, key_store_at
@@ -18,13 +18,14 @@ from sanning_anchor.reading.sources import open_trail
 from sanning_anchor.reading.spreading import Spread
 from sanning_anchor.storage.opening import StoreLike
 from sanning_anchor.verifier.conclusion import conclude
-from sanning_anchor.verifier.erasures import PackErasures, StoreErasures
+from sanning_anchor.verifier.erasures import CarriedErasures, StoreErasures
 from sanning_anchor.verifier.evidence import Evidence
 from sanning_anchor.verifier.filters import EVERYTHING, Filters
 from sanning_anchor.verifier.inspection import Digest
 from sanning_anchor.verifier.of_pack import examine_pack
 from sanning_anchor.verifier.of_store import StoreExamination
 from sanning_anchor.verifier.request import Keys, Options, Request
+from sanning_anchor.verifier.store_files import exported_link_bytes
 from sanning_anchor.verifier.stream import Stream
 from sanning_anchor.verifier.verification import Verification
 
@@ -70,7 +71,8 @@ def examine(
         if isinstance(source, PackSource):
             # A pack is already in this process's memory.
             here = replace(request, spread=Spread(1, None, request.spread.progress))
-            carried = PackErasures(source.body.erasures, request.trust, evidence.findings)
+            links = (text.encode(errors="replace") for text in source.body.erasures)
+            carried = CarriedErasures(links, request.trust, evidence.findings)
             scope = examine_pack(source, Stream(source, here, evidence, digest, take, carried))
             verification = conclude(request, evidence, scope)
         else:
@@ -78,7 +80,9 @@ def examine(
             separate = stack.enter_context(chain_store_at(request.chain_store))
             keys = stack.enter_context(key_store_at(request.key_store))
             chains = [each for each in (store.chains, separate) if each is not None]
-            erasures = StoreErasures(chains, keys, request.trust)
+            # What is wrong with an exported link is reported with the store's other files.
+            exported = CarriedErasures(exported_link_bytes(store.plain), request.trust, Findings())
+            erasures = StoreErasures(chains, keys, request.trust, exported)
             stream = Stream(source, request, evidence, digest, take, erasures, keys)
             examination = stack.enter_context(
                 closing(StoreExamination(source, store, separate, stream))

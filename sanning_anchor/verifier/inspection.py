@@ -161,11 +161,11 @@ class Inspector:
         self, part: Part, checked: CheckedCheckpoint | None, decoder: Decoder, found: Findings
     ) -> Iterator[CheckedRecord]:
         entries = zip(parse_entries(part, found), self._contents(part, decoder), strict=False)
-        key_of = checked and self.erasures.look_up(part, checked.checkpoint)
+        key_of = self.erasures.look_up(part, checked.checkpoint if checked else None)
         for position, (parsed, content) in enumerate(entries):
             if parsed and self._is_wanted(parsed, part):
                 known = list(found) if found else ()
-                key = key_of(position, parsed, content) if key_of else None
+                key = key_of(position, parsed, content)
                 yield self.rules.check(part, position, parsed, content, checked, known, key)
 
     def _is_wanted(self, parsed: Parsed, part: Part) -> bool:

@@ -63,6 +63,12 @@ def exported_checkpoints(
     return checkpoints
 
 
+def exported_link_bytes(layout: plain.PlainLayout | None) -> list[bytes]:
+    if layout is None:
+        return []
+    return [layout.small(each.key, each.version) or b"" for each in layout.list(plain.LINKS)]
+
+
 def exported_links(
     layout: plain.PlainLayout, trust: Trust, agent: str | None, findings: Findings
 ) -> list[NamedLink]:
