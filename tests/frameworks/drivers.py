@@ -24,8 +24,9 @@ INSTRUCTIONS = "You settle claims."
 HEADERS = {"X-Gateway": "gateway-pass-4471"}
 PATH_TOKEN = "Tenant0Token0In0The0Path"
 
-# The SDK's own processor uploads traces.
+# Tracing is on, as users have it, but without the SDK's own processor, which uploads.
 agents.set_trace_processors([])
+agents.set_tracing_disabled(False)
 
 _one_tls_context = cache(ssl.create_default_context)
 """Each client would load the system's certificates anew."""

@@ -5,6 +5,7 @@ import sys
 
 from langchain_core.runnables import RunnableLambda
 
+from sanning_anchor import recording
 from tests.frameworks.drivers import AgentsSdk, PydanticAi
 from tests.frameworks.recorded import COMPLETED, endings, steps_in
 from tests.support.trail import SEED, record
@@ -48,3 +49,11 @@ def test_a_package_that_cannot_be_loaded_is_named(tmp_path):
     command = [sys.executable, "-c", PROGRAM]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "ConfigurationError: the package is_missing cannot be loaded" in done.stderr
+
+
+def test_a_framework_without_its_package_is_warned_of_once(anchorer, monkeypatch, caplog):
+    with recording(anchorer):
+        monkeypatch.delitem(sys.modules, "sanning_anchor_pydantic_ai")
+    with recording(anchorer), recording(anchorer):
+        [warning] = caplog.messages
+    assert warning.endswith("not recorded: install contrib/sanning-anchor-pydantic-ai")

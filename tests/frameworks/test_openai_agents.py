@@ -279,3 +279,65 @@ def test_a_stream_that_its_reader_cancels(sdk, model, anchorer, store):
     asyncio.run(run())
     assert endings(store) == [{"status": "failed", "reason": "CancelledError"}]
     assert all(each.end for each in steps_in(store))
+
+
+class Editor:
+    def create_file(self, operation):
+        return "done"
+
+    update_file = delete_file = create_file
+
+
+class Screen(agents.Computer):
+    def screenshot(self):
+        return "done"
+
+    click = double_click = scroll = type = wait = move = keypress = drag = screenshot
+
+
+@pytest.mark.parametrize(
+    ("tool", "asked"),
+    [
+        (
+            agents.CustomTool("sql", "Runs SQL.", lambda context, text: "done"),
+            {"type": "custom_tool_call", "name": "sql", "input": "letter"},
+        ),
+        (
+            agents.ApplyPatchTool(Editor()),
+            {
+                "type": "apply_patch_call",
+                "operation": {"type": "create_file", "path": "letter", "diff": "+Dear"},
+            },
+        ),
+        (
+            agents.LocalShellTool(lambda request: "done"),
+            {
+                "type": "local_shell_call",
+                "action": {"type": "exec", "command": ["letter"], "env": {}},
+            },
+        ),
+        (
+            agents.ComputerTool(Screen()),
+            {"type": "computer_call", "action": {"type": "screenshot"}, "pending_safety_checks": []}
+            | {"id": "letter"},
+        ),
+    ],
+    ids=["custom", "patch", "local shell", "computer"],
+)
+def test_the_other_tools_that_run_here(sdk, tool, asked, model, anchorer, store):
+    model.say([{"id": "item_1", "call_id": "call_1"} | asked], "Done.")
+    with recording(anchorer):
+        sdk.run(sdk.agent(tool), "async")
+    [call] = steps_in(store, "tool")
+    assert call.facts["tool"] == {"name": tool.name, "call": {"id": "call_1"}}
+    assert (call.status, call.end.value["outputs"]) == ("ok", "done")
+    assert b"letter" in call.start.content
+
+
+@in_a_loop
+def test_an_error_handler_completes_the_run(sdk, way, model, anchorer, store):
+    model.say(PAY)
+    options = {"max_turns": 1, "error_handlers": {"max_turns": lambda data: "Gave up."}}
+    with recording(anchorer):
+        asyncio.run(sdk.result(sdk.agent(pay), way, **options))
+    assert (steps_in(store)[0].end.value["outputs"], endings(store)) == ("Gave up.", [COMPLETED])

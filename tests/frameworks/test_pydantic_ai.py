@@ -220,3 +220,16 @@ def test_a_run_that_its_caller_leaves_is_not_completed(ai, model, anchorer, stor
 
     asyncio.run(leave())
     assert endings(store) == [{"status": "failed", "reason": "CancelledError"}]
+
+
+def test_a_stream_that_its_reader_leaves_has_no_count_of_output(ai, model, anchorer, store):
+    async def leave():
+        async with recording(anchorer), ai.agent().run_stream("Pay."):
+            pass
+
+    model.say("Done.")
+    asyncio.run(leave())
+    [call] = steps_in(store, "model")
+    assert b"Done." in call.end.content
+    assert "output_tokens" not in call.facts.get("usage", {})
+    assert endings(store) == [{"status": "failed", "reason": "CancelledError"}]

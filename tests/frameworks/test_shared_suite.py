@@ -72,12 +72,18 @@ def test_every_call_is_recorded_with_its_contents(driver, way, model, pay, ancho
 
 
 @every_way
-def test_outside_a_recording_nothing_is_recorded(driver, way, model, pay, paid, anchorer, store):
-    model.say(PAY, "Settled.")
-    with recording(anchorer):
-        pass
-    assert (driver.run(driver.agent(pay), way), paid) == ("Settled.", [2950])
-    assert (anchorer.close(), stored_steps(store)) == ([], [])
+def test_outside_a_recording_the_same_run_leaves_no_record(
+    driver, way, model, pay, anchorer, store
+):
+    model.say(PAY, "Settled.", PAY, "Settled.")
+    with recording(anchorer) as handler:
+        driver.run(driver.agent(pay), way)
+    # A client's connections belong to the loop that made them.
+    driver = type(driver)(model.url)
+    assert driver.run(driver.agent(pay), way) == "Settled."
+    assert model.requests[:2] == model.requests[2:]
+    anchorer.close()
+    assert len(stored_steps(store)) == len(handler.results)
 
 
 @in_a_loop

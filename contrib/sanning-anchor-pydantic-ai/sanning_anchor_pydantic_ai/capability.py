@@ -39,6 +39,7 @@ def with_recording(wrapped: Any, agent: object, args: Any, kwargs: dict[str, Any
 class Recording(AbstractCapability[Any]):
     def __init__(self, answers: DeferredToolResults | None) -> None:
         self._answers = answers.to_tool_call_results() if answers else {}
+        self._answered_by = answers.answered_by if answers else {}
         self._blocks: dict[str, AsyncExitStack] = {}
         self._tools: dict[str, step] = {}
         """Both are by the id of a call that is under way."""
@@ -76,7 +77,7 @@ class Recording(AbstractCapability[Any]):
             return
         calls = [each for each in asked.tool_calls if each.tool_call_id in self._answers]
         async with step("decisions", inputs=calls) as decisions:
-            decisions.outputs = self._answers
+            decisions.outputs = {"answers": self._answers, "answered_by": self._answered_by}
             decisions.resumes = [_pause_id(asked, call) for call in calls]
             for call in calls:
                 decision = _decision(self._answers[call.tool_call_id], call)
