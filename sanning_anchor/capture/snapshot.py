@@ -136,6 +136,6 @@ class Snapshots:
             described["message"] = str(error)
         return described
 
-    def mask_text(self, text: str) -> str:
-        """An error's text without the credentials that it quotes."""
-        return self._errors.text(text)
+    def mask_error(self, said: Any) -> Any:
+        """An error's text, or blocks of text, without the credentials that it quotes."""
+        return self._errors.of(said)

@@ -30,9 +30,10 @@ class LangChainStep(Step):
         self.on_a_loop = asyncio._get_running_loop() is not None
         self.call_id: str | None = None
         self.stream: Stream | None = None
-        self.is_node = type(tags) is list and any(
-            type(tag) is str and tag.startswith("graph:step:") for tag in tags
-        )
+        self.is_node = False
+        for tag in tags if type(tags) is list else ():
+            if type(tag) is str and tag.startswith("graph:step:"):
+                self.is_node = True
         if reported_parent is None:
             _current_call.set(tags)
 

@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from itertools import islice
-from traceback import walk_stack
 from typing import Any, NamedTuple
 
 from sanning_anchor.capture.fields import Fields, known, mapping, text
 from sanning_anchor.capture.flow import Flow
+from sanning_anchor.langchain.callers import callers_variable
 
 _DECISIONS = {
     "approve": "approved",
@@ -16,7 +15,6 @@ _DECISIONS = {
     "respond": "responded",
 }
 _WRITES_OF_AN_UNFINISHED_TASK = ("__interrupt__", "__resume__", "__error__")
-_FRAMES_TO_THE_GRAPH = 16
 
 
 def flow_of(error: BaseException) -> Flow | None:
@@ -47,18 +45,13 @@ class Pause(NamedTuple):
 
 
 def pauses_being_resumed() -> list[Pause]:
-    """Reads them from the graph that is calling `on_resume`, and changes nothing.
+    """Reads them from the graph that is calling `on_resume`.
 
-    No callback is told which interrupt an answer belongs to, so this looks up the stack for the
-    graph's loop. It finds none if LangGraph keeps that elsewhere.
+    No callback is told which interrupt an answer belongs to, but the graph's loop knows.
     """
-    for frame, _ in islice(walk_stack(sys._getframe()), _FRAMES_TO_THE_GRAPH):
-        if frame.f_globals.get("__name__", "").startswith("langgraph."):
-            loop = frame.f_locals.get("loop")
-            if writes := getattr(loop, "checkpoint_pending_writes", None):
-                resume = getattr(getattr(loop, "input", None), "resume", None)
-                return list(_pauses_in(writes, resume))
-    return []
+    loop = callers_variable("langgraph.pregel.main", "loop")
+    writes = getattr(loop, "checkpoint_pending_writes", [])
+    return list(_pauses_in(writes, getattr(getattr(loop, "input", None), "resume", None)))
 
 
 def _pauses_in(writes: list[tuple[str, str, Any]], resume: object) -> Iterator[Pause]:

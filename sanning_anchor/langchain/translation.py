@@ -13,11 +13,13 @@ from sanning_anchor.errors import IncompleteTrailError
 from sanning_anchor.formats.replies.reply import Stream
 from sanning_anchor.formats.steps import LANGCHAIN
 from sanning_anchor.langchain import promoted
+from sanning_anchor.langchain.callers import callers_variable
 from sanning_anchor.langchain.known_steps import KnownSteps, LangChainStep
 from sanning_anchor.langchain.pauses import Review, pauses_being_resumed
 from sanning_anchor.langchain.tool_results import files_in, messages_in
 
 _MODEL_STARTS = ("chat_model_start", "llm_start")
+_TOOL_ERROR = {"type": "ToolError"}
 
 
 class Translator:
@@ -115,11 +117,7 @@ class Translator:
         elif event == "llm_end":
             _add_model_facts(step, draft, *promoted.model_response(given["outputs"], step.stream))
         elif event == "tool_end":
-            messages = list(messages_in(given["outputs"], step.call_id))
-            if any(message.get("status") == "error" for message in messages):
-                draft.promoted["error"] = {"type": "ToolError"}
-            draft.files = list(files_in(given["outputs"], messages))
-            draft.waits = not _holds_a_thread_of_the_loop(step)
+            _describe_result(step, draft)
         elif event.startswith("agent_"):
             # An agent's action ends nothing, unless it is all that is known of its run.
             draft.ends = step.parent is None and not step.is_open
@@ -158,6 +156,19 @@ class Translator:
 def _add_model_facts(step: LangChainStep, draft: Draft, gen_ai: Fields, openai: Fields) -> None:
     draft.promoted |= known(gen_ai=step.gen_ai | gen_ai, openai=openai)
     step.stream = None
+
+
+def _describe_result(tool: LangChainStep, draft: Draft) -> None:
+    result = draft.given["outputs"]
+    messages = list(messages_in(result, tool.call_id))
+    if any(message.get("status") == "error" for message in messages):
+        draft.promoted["error"] = _TOOL_ERROR
+    elif not messages and callers_variable("langchain_core.tools.base", "status") == "error":
+        # Called with plain arguments, a tool that handles its error returns only the text.
+        draft.promoted["error"] = _TOOL_ERROR
+        draft.given["outputs"] = tool.run.snapshots.mask_error(result)
+    draft.files = list(files_in(result, messages))
+    draft.waits = not _holds_a_thread_of_the_loop(tool)
 
 
 def _holds_a_thread_of_the_loop(tool: LangChainStep) -> bool:

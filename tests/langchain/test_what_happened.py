@@ -63,6 +63,27 @@ def test_a_result_that_reports_an_error(charge, is_error, anchorer, store):
     assert end.metadata.get("error") == ({"type": "ToolError"} if is_error else None)
 
 
+@pytest.mark.parametrize("way", ["sync", "async"])
+def test_a_handled_error_of_a_tool_with_plain_arguments(way, anchorer, store):
+    def charge(amount: int):
+        if amount:
+            raise ToolException("refused: https://pay.example/v1?api_key=s3cr3tV4lu3abcdef")
+        return "nothing to pay"
+
+    async def acharge(amount: int):
+        return charge(amount)
+
+    charging = StructuredTool.from_function(
+        charge, acharge, description="x", handle_tool_error=True
+    ) | RunnableLambda(str)
+    with recording(anchorer):
+        for value in ({"amount": 5}, {"amount": 0}):
+            charging.invoke(value) if way == "sync" else asyncio.run(charging.ainvoke(value))
+    errors = [each.metadata.get("error") for each in stored_steps(store, "tool_end")]
+    assert errors == [{"type": "ToolError"}, None]
+    assert not any(b"s3cr3t" in each.content for each in stored_steps(store))
+
+
 @pytest.mark.parametrize("way", ["invoke", "stream", "ainvoke", "astream"])
 @pytest.mark.parametrize("fail_closed", [False, True])
 def test_one_handler_given_twice_records_once(fail_closed, way, store, no_warnings):
