@@ -58,7 +58,7 @@ class Draft:
         flow = flow_of(error)
         # A caller that leaves a stream at a pause has not made the run fail.
         if isinstance(error, GeneratorExit | CancelledError) and any(
-            paused.is_within(self.step) for paused in run.paused_steps
+            paused.is_within(self.step) for paused in list(run.paused_steps)
         ):
             flow = PAUSED
         if flow:

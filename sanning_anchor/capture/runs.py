@@ -94,7 +94,6 @@ class Run:
     __slots__ = (
         "_follows",
         "_open_steps",
-        "_pause_ids",
         "_prefix",
         "_root",
         "chain",
@@ -128,7 +127,8 @@ class Run:
         self.is_over = False
         """True once no new step joins. `close` alone does not make it so."""
         self.when_over: Callable[[], None] | None = None
-        self.paused_steps: list[Step] = []
+        self.paused_steps: dict[Step, set[str]] = {}
+        """The steps that wait for a person, each with the ids of its pauses."""
         self.may_hide_a_pause = False
         """True under a framework that does not report every pause."""
         self.notes: Fields = {}
@@ -137,7 +137,6 @@ class Run:
         self._root = root.copy()
         self._follows = context.follows
         self._open_steps = 0
-        self._pause_ids: dict[Step, set[str]] = {}
 
     def add(self, event_type: str, content: Content | Exception, metadata: Fields) -> Outcome:
         """Adds one record, or a gap if `content` is the reason why there is none."""
@@ -154,16 +153,18 @@ class Run:
             self.notes[name] = [*self.notes.get(name, ()), *items]
 
     def pause(self, step: Step, ids: Sequence[str]) -> None:
-        self.paused_steps.append(step)
-        self._pause_ids[step] = set(ids)
+        self.paused_steps.setdefault(step, set()).update(ids)
         self.note("pauses", list(ids))
 
     def resume(self, ids: Sequence[str]) -> None:
         """Ends this run's own pauses of these ids. The other ids link it to an earlier run."""
-        own = {step for step, paused_at in self._pause_ids.items() if not paused_at.isdisjoint(ids)}
-        self.paused_steps = [step for step in self.paused_steps if step not in own]
-        own_ids = {each for step in own for each in self._pause_ids[step]}
-        self.note("resumes", [each for each in ids if each not in own_ids])
+        own = self.unpause(lambda step: not self.paused_steps[step].isdisjoint(ids))
+        self.note("resumes", [each for each in ids if each not in own])
+
+    def unpause(self, goes_on: Callable[[Step], bool]) -> set[str]:
+        """Ends the pauses of the steps that go on, and returns their ids."""
+        going_on = list(filter(goes_on, self.paused_steps))
+        return {each for step in going_on for each in self.paused_steps.pop(step)}
 
     def begin(self, step: Step) -> None:
         step.is_open = True

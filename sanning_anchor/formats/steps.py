@@ -23,11 +23,6 @@ EVENTS = (
 EVENT_TYPES = tuple(LANGCHAIN + event for event in EVENTS)
 _EVENT_OF = {prefix + event: event for prefix in (LANGCHAIN, ANY_CODE) for event in EVENTS}
 
-PREFIX = LANGCHAIN
-ARTIFACT = PREFIX + "artifact"
-ARTIFACT_UNREADABLE = PREFIX + "artifact_unreadable"
-RUN_CLOSED = PREFIX + "run_closed"
-
 Item = TypeVar("Item")
 RunStatus = Literal["completed", "failed", "unknown"]
 DecisionKind = Literal["approved", "edited", "rejected", "responded"]

@@ -140,16 +140,17 @@ class Translator:
     def graph_paused(self, event: Any) -> None:
         if graph := self.steps.find(event.run_id):
             with graph.run.lock:
-                graph.run.paused_steps.append(graph)
-                graph.run.note("pauses", [event.checkpoint_id])
+                graph.run.pause(graph, [event.checkpoint_id])
 
     def graph_resumed(self, event: Any) -> None:
         if graph := self.steps.find(event.run_id):
             run, pauses = graph.run, pauses_being_resumed()
-            with run.lock:
-                run.paused_steps.clear()
-                if not event.checkpoint_ns:
-                    run.note("resumes", [pause.id for pause in pauses] or [event.checkpoint_id])
+            if not event.checkpoint_ns:
+                thread = graph.linkage.get("thread_id")
+                with run.lock:
+                    run.resume([pause.id for pause in pauses] or [event.checkpoint_id])
+                    # After `update_state` the ids differ, but the thread goes on all the same.
+                    run.unpause(lambda step: step.linkage.get("thread_id") == thread)
             self.steps.reviews.setdefault(run, Review()).resume(pauses)
 
 
@@ -184,4 +185,4 @@ def _forget_pauses_within(node: LangChainStep) -> None:
     run = node.run
     if run.paused_steps:
         with run.lock:
-            run.paused_steps = [each for each in run.paused_steps if not each.is_within(node)]
+            run.unpause(lambda step: step.is_within(node))

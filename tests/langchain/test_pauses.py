@@ -20,6 +20,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 
+import sanning_anchor
 from sanning_anchor import AnchorCallbackHandler, recording
 from tests.support.agents import QUESTION, Scripted
 from tests.support.trail import anchorer_on, assert_verified, record, stored_steps
@@ -215,6 +216,21 @@ def test_leaving_a_stream_at_a_pause(static, way, anchorer, store):
     assert all(
         each.metadata["flow"] == {"kind": "paused"} for each in stored_steps(store, "chain_error")
     )
+
+
+@pytest.mark.parametrize(("threads", "ending"), [("a", COMPLETED), ("ab", PAUSED)])
+def test_a_pause_and_its_resume_in_one_run(threads, ending, anchorer, store):
+    graph = graph_with(lambda state: {"messages": interrupt("ok?")})
+
+    def ask_and_answer(_):
+        for thread in threads:
+            graph.invoke(QUESTION, {"configurable": {"thread_id": thread}})
+        graph.invoke(Command(resume="yes"), {"configurable": {"thread_id": "a"}})
+
+    with recording(anchorer):
+        sanning_anchor.step(ask_and_answer)(0)
+    (run,) = runs_in(store)
+    assert (run["ending"], run["resumes"]) == (ending, [])
 
 
 def test_a_pause_that_a_node_deals_with_does_not_pause_the_run(anchorer, store):
