@@ -95,5 +95,5 @@ def _serving():
 
 
 def serving():
-    header = ("", "requests a second", "of unrecorded (goal 50%)", "longest turn of the loop, ms")
+    header = ("", "requests a second", "of unrecorded (goal 70%)", "longest turn of the loop, ms")
     table("50 concurrent `ainvoke` requests", header, _serving())

@@ -81,7 +81,7 @@ def runs_in(store):
         run["actor"] = step.record["context"].get("actor")
         for name in ("pauses", "resumes", "decisions"):
             run[name] += step.metadata.get(name, [])
-        if step.type == "run_closed":
+        if step.type.endswith("run_closed"):
             run["ending"] = step.metadata["closing"]["outcome"]["observed"]
     return list(runs.values())
 
