@@ -47,6 +47,7 @@ class PackWriter:
         self._tree: tuple[Sequence[Entry], Tree] | None = None
         self.body = pack.Body([], [], {})
         self.holdings = pack.Holdings()
+        self._logged: set[str] = set()
 
     def _write(self, name: str, data: bytes) -> None:
         self._room -= len(data)
@@ -77,7 +78,9 @@ class PackWriter:
         event_id, state = checked.envelope.event_id, checked.content_state
         if self._withholding.covers(checked) and state in ("matches", "encrypted"):
             self.body.absent[event_id] = "withheld"
-        elif checked.content is not None:
+        elif checked.content is not None and event_id not in self._logged:
+            # A replayed record has failed already, and a zip must not name a file twice.
+            self._logged.add(event_id)
             self._write(pack.log_name(event_id), checked.content)
         elif state == "encrypted":
             raise UsageError(

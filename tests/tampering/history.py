@@ -36,6 +36,7 @@ class History:
     expired_before: str | None = None
     erased: set = field(default_factory=set)
     is_encrypted: bool = False
+    has_jumped: bool = False
 
     @property
     def store(self):
@@ -86,6 +87,7 @@ def _mishap(chance, kind, open_runs, history):
         history.flaws.add("loss")
         return [["store", "refusing"], something, ["store", "open"]]
     if kind == "jump":
+        history.has_jumped = True
         seconds = chance.choice([DAY, -DAY, 400 * DAY])
         return [["flush"], ["clock", seconds], something, ["flush"], ["clock", -seconds]]
     return {"pause": [["pause"]], "lease": [["clock", 4000]], "step back": [["clock", -2]]}[kind]
@@ -160,6 +162,8 @@ def _aftermath(chance, history, only_format_1):
         history.expired_before = iso(
             chance.choice(history.times[:-1]) + chance.choice([0.01, 2000])
         )
+        if history.has_jumped:
+            history.flaws.add("expiry of part of a run that a clock tore apart")
         store = api.open_log_store(history.store)
         for ref in list(store.find(api.Selection())):
             if store.read(ref, api.Depth.INDEX).mark.time < history.expired_before:
