@@ -62,7 +62,7 @@ def _gist(value: Any, depth: int) -> str | None:
             return of(inner)
         case {"messages": [*_, last] | (str() as last), **more}:
             others = {key: each for key, each in more.items() if each not in (None, [], {})}
-            return "; ".join(filter(None, (of(last), others and of(others))))
+            return f"{of(last)}; {of(others)}" if others else of(last)
         case {"action_requests": [*requests], "review_configs": _}:
             return _joined(map(_call, requests))
         case {"graph": _, "update": update, "resume": resume, "goto": goto}:

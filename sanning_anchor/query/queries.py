@@ -185,9 +185,8 @@ def show(
         NoMatchError: Nothing matches.
         DamagedError: Nothing matches, and part of the trail cannot be read.
     """
-    if isinstance(run, Filters):
-        run, filters = None, run
-    request = Request.to_read(keys, _narrowed(filters, run=run, case=case), **options)
+    filters = run if isinstance(run, Filters) else _narrowed(filters, run=run)
+    request = Request.to_read(keys, _narrowed(filters, case=case), **options)
     filters = request.filters
     if not filters.picks_runs:
         raise UsageError("say what to show: a run's id, or --case")

@@ -182,7 +182,7 @@ class Step(msgspec.Struct, gc=False):
         self.call_id = facts.tool_call_id_of(record)
         if self.kind == "model":
             self.provider = facts.provider_of(record)
-            self.model = (facts.models_of(record) or [None])[-1]
+            self.model = next(reversed(facts.models_of(record)), None)
             self.cached = facts.is_cache_hit(record)
             self.hosted_tools = tuple(facts.hosted_tools_of(record))
             self._take_usage(facts.usage_of(record))
@@ -194,19 +194,16 @@ class Step(msgspec.Struct, gc=False):
         self.cache_write_tokens = usage.cache_write_tokens
 
     def _read_error(self, record: Record, members: Members) -> None:
-        kind, message = record.text("error", "type"), None
-        match loaded(json_of(members.error)):
-            case {"control_flow": True}:
-                self.status = "control_flow"
-                return
-            case dict(error):
-                kind, message = error.get("type"), error.get("message")
-            case str(message):
-                pass
-            case None:
-                match loaded(json_of(members.outputs)):
-                    case str(message) | {"type": "tool", "content": str(message)}:
-                        pass
+        error = loaded(json_of(members.error))
+        if not isinstance(error, dict):
+            # The result reports the error, as a tool's message does.
+            said = error or loaded(json_of(members.outputs))
+            message = said.get("content") if isinstance(said, dict) else said
+            error = {"type": record.text("error", "type"), "message": message}
+        if error.get("control_flow"):
+            self.status = "control_flow"
+            return
+        kind, message = error.get("type"), error.get("message")
         text = ": ".join(each for each in (kind, message) if each and isinstance(each, str))
         self.error = text[:_MAX_ERROR_TEXT] + "…" * (len(text) > _MAX_ERROR_TEXT) or None
 
