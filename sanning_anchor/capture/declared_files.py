@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from sanning_anchor.capture.conversions import BINARY
 
 _MAX_PATH = 4096
+_MAX_NAME = 255
 _QUICK_TO_PARSE = 2**16
 _MAX_REPR = 2**20
 _REPR_START = re.compile(r"[\[(]?(\{'|[A-Za-z_][\w.<>]*\(\w+=)|(?P<bare>\w+=)")
@@ -126,9 +127,16 @@ def _fields(node: ast.expr | None) -> object:
     return None
 
 
+def _may_be_a_path(text: str) -> bool:
+    """Most results are ruled out here, and so cost no look at the disk."""
+    if not 0 < len(text) <= _MAX_PATH or "\n" in text or "\0" in text:
+        return False
+    return max(map(len, text.replace("\\", "/").split("/"))) <= _MAX_NAME
+
+
 def _one(item: object, needs_name: bool) -> Iterator[DeclaredFile]:
     if isinstance(item, str):
-        if 0 < len(item) <= _MAX_PATH and "\n" not in item and "\0" not in item:
+        if _may_be_a_path(item):
             yield DeclaredFile(path=item, only_if_it_exists=True)
     elif isinstance(item, BINARY):
         yield DeclaredFile(data=bytes(item))

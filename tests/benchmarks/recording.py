@@ -82,12 +82,14 @@ def width():
 def _serving():
     bare = measure(OURS, "subject.served", waves=6, store=False)
     slow = {"store_delay": 0.05}
+    closed, spooled = {"fail_closed": True, **slow}, {"spool": "spool", "spool_first": True}
     yield "not recorded", bare["rate"], "100%", bare["lag"]
     for label, who, arguments in (
         ("ours", OURS, {"waves": 6}),
         ("ours, 50 ms a write", OURS, {"waves": 6, **slow}),
         ("ours, fail-closed", OURS, {"waves": 3, "fail_closed": True}),
-        ("ours, fail-closed, 50 ms a write", OURS, {"waves": 1, "fail_closed": True, **slow}),
+        ("ours, fail-closed, 50 ms a write (goal 8%)", OURS, {"waves": 2, **closed}),
+        ("the same with `spool_first` (goal 25%)", OURS, {"waves": 3, **closed, **spooled}),
         (NEWEST, NEWEST, {"waves": 1, "repeats": 1}),
     ):
         figures = measure(who, "subject.served", **arguments)
