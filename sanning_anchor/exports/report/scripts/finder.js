@@ -1,0 +1,189 @@
+// Narrows the runs by the search and the filters, and shows where the matches are.
+
+const AT_ONCE = 100;
+const OPENED_BY_A_SEARCH = 3;
+const MAX_OPTIONS = 5000;
+
+// A run or a loose record that the page draws.
+class Entry {
+  constructor(details) {
+    this.details = details;
+    this.facets = JSON.parse(details.dataset.facets);
+    this.case = details.closest(".case");
+  }
+
+  // Each step's own words, and the parts that hold its contents.
+  rows(shelf) {
+    return (this.knownRows ??= [this.details, ...all(".step", this.details)].map((row) => ({
+      row,
+      words: [row.firstElementChild.textContent + (row === this.details ? ` ${this.facets.case} ${this.facets.ids}` : "")],
+      records: row.dataset.records ? recordsUnder(row, shelf) : [],
+    })));
+  }
+}
+
+class Finder {
+  constructor(shelf) {
+    this.shelf = shelf;
+    this.form = one("#finder");
+    this.entries = all(".entry").map((details) => new Entry(details));
+    this.cases = all(".case");
+    this.leftOut = shelf.left_out.map(([id, start, name, facets]) => ({ id, start, name, facets }));
+    this.search = null;
+    this.marks = [];
+    this.opened = [];
+    for (const select of all("select", this.form)) this.offer(select);
+    this.form.addEventListener("input", () => this.soon());
+    this.form.addEventListener("reset", () => this.soon());
+    this.form.addEventListener("submit", (event) => event.preventDefault());
+    one("#more").addEventListener("click", () => this.showMore());
+    this.find();
+  }
+
+  get isNarrowed() {
+    return this.search !== null || this.filters.length > 0;
+  }
+
+  // Adds an option for each value that some run has, unless the page came with the options.
+  offer(select) {
+    if (select.length > 1) return;
+    const values = new Set([...this.entries, ...this.leftOut].flatMap(({ facets }) => facets[select.name]));
+    for (const value of [...values].slice(0, MAX_OPTIONS).sort(new Intl.Collator("en", { numeric: true }).compare)) {
+      select.append(Object.assign(element("option", "", value), { value }));
+    }
+  }
+
+  soon() {
+    clearTimeout(this.timer);
+    this.timer = setTimeout(() => this.find(), 120);
+  }
+
+  // Sets the filters to these, and no search.
+  choose(filters) {
+    this.form.reset();
+    for (const [name, value] of Object.entries(filters)) this.form.elements[name].value = value;
+    this.find();
+  }
+
+  find() {
+    clearTimeout(this.timer);
+    const phrase = this.form.elements.phrase.value.trim();
+    const search = (this.search = phrase ? new Search(phrase) : null);
+    this.filters = all("select", this.form).filter((select) => select.value);
+    this.inPart = search?.inShelf(this.shelf);
+    const passes = ({ facets }) => this.filters.every(({ name, value }) => facets[name].includes(value));
+    this.found = this.entries.filter((entry) => passes(entry) && (!search || entry.rows(this.shelf).some((row) => this.matchIn(row))));
+    const named = ({ name, facets }) => [name, facets.ids, facets.case, facets.agent, facets.tool].join(" ");
+    this.foundLeftOut = this.leftOut.filter((run) => passes(run) && (!search || search.next(named(run))));
+
+    for (const mark of this.marks.splice(0)) mark.remove();
+    for (const details of this.opened.splice(0)) details.open = false;
+    for (const panel of all(".panel")) panel.replaceWith(this.panelOf(panel.parentElement));
+    this.shown = new Set();
+    this.show(this.found.slice(0, AT_ONCE));
+    if (this.isNarrowed && this.found.length <= OPENED_BY_A_SEARCH) {
+      this.opened = this.found.map(({ details }) => details).filter(({ open }) => !open);
+      for (const details of this.opened) details.open = true;
+    }
+    this.listLeftOut();
+    one("#found").textContent = this.outcome();
+    this.form.dispatchEvent(new Event("found"));
+  }
+
+  panelOf(row) {
+    return panelOf(row, this.shelf, new View({ search: this.search }));
+  }
+
+  matchIn({ words, records }) {
+    for (const { content, metadata, id, hash } of records) {
+      const match = this.inPart[content] ?? this.inPart[metadata] ?? this.search.atStartOf(id, hash);
+      if (match) return match;
+    }
+    return this.search.firstIn(words);
+  }
+
+  show(entries) {
+    for (const entry of entries) {
+      if (this.search && !this.shown.has(entry)) this.markMatches(entry);
+      this.shown.add(entry);
+    }
+    this.display(this.shown);
+    const rest = this.found.length - this.shown.size;
+    Object.assign(one("#more"), { hidden: rest <= 0, textContent: `Show more (${rest.toLocaleString("en")} to go)` });
+  }
+
+  display(entries) {
+    const cases = new Set([...entries].map((entry) => entry.case));
+    for (const entry of this.entries) entry.details.toggleAttribute("hidden", !entries.has(entry));
+    for (const each of this.cases) each.toggleAttribute("hidden", !cases.has(each));
+  }
+
+  showMore() {
+    const next = this.found.filter((entry) => !this.shown.has(entry)).slice(0, AT_ONCE);
+    this.show(next);
+    next[0].details.firstElementChild.focus();
+  }
+
+  // Brings a run that a link points at into view, whatever hid it.
+  reveal(details) {
+    const entry = this.entries.find((each) => each.details === details);
+    if (!this.found.includes(entry)) this.choose({});
+    this.show(this.found.filter((each) => each === entry || (entry.facets.case.length && each.case === entry.case)));
+  }
+
+  revealBeside(doubt) {
+    this.choose({});
+    const after = this.entries.findIndex(({ details }) => doubt.compareDocumentPosition(details) & Node.DOCUMENT_POSITION_FOLLOWING);
+    this.show(after < 0 ? this.entries.slice(-1) : this.entries.slice(Math.max(after - 1, 0), after + 1));
+  }
+
+  // Later steps repeat the conversation, so the same words are quoted only where they first occur.
+  markMatches(entry) {
+    const matches = entry.rows(this.shelf).map((row) => [row.row, this.matchIn(row)]).filter(([, match]) => match);
+    const steps = matches.filter(([row]) => row.matches(".step:not(.wrapper)"));
+    const quoted = new Set();
+    const mark = (row, [before, found, after], isRepeat) => {
+      const quote = isRepeat ? note("Found here too") : [note("Found: "), before, element("mark", "", found), after];
+      this.marks.push(row.firstElementChild.appendChild(element("span", "excerpt", quote)));
+    };
+    mark(entry.details, excerptOf((steps[0] ?? matches[0])[1]));
+    for (const [row, match] of steps.length ? steps : matches.filter(([row]) => row !== entry.details)) {
+      const excerpt = excerptOf(match);
+      mark(row, excerpt, quoted.has(excerpt.join("")));
+      quoted.add(excerpt.join(""));
+    }
+  }
+
+  listLeftOut(from = 0) {
+    const list = one("#left-out-runs");
+    if (!list) return;
+    if (!from) list.replaceChildren();
+    filled(list, this.foundLeftOut.slice(from, from + AT_ONCE).map(({ id, start, name, facets }) => {
+      const flags = [
+        ...facets.outcome.filter((each) => each !== "completed").map((each) => this.shelf.outcomes[each]),
+        ...facets.finding.flatMap((kind) => this.shelf.kinds[kind]?.[1] ?? []),
+      ];
+      const about = [facets.case.map((each) => `case ${each}`), facets.agent, when(start)].flat().join(" · ");
+      return element("li", "", element("b", "", name), ` · ${about} `, element("code", "", id), flags.map((each) => element("span", "badge incomplete", each)));
+    }));
+    const rest = this.foundLeftOut.length - from - AT_ONCE;
+    const onclick = () => this.listLeftOut(from + AT_ONCE);
+    Object.assign(one("#more-left-out"), { hidden: rest <= 0, textContent: `List more (${rest.toLocaleString("en")} to go)`, onclick });
+  }
+
+  outcome() {
+    const sum = (entries) => {
+      const runs = entries.filter(({ details }) => details.matches(".run")).length;
+      const loose = entries.length - runs;
+      return [(runs || !loose) && counted(runs, "run"), loose && `${counted(loose, "record")} outside a run`].filter(Boolean).join(" and ");
+    };
+    if (!this.isNarrowed) return `${sum(this.entries)}.`;
+    const { unsearched } = this.shelf;
+    return [
+      this.found.length ? `Found ${sum(this.found)}.` : "Nothing on this page matches.",
+      this.foundLeftOut.length && `${this.foundLeftOut.length.toLocaleString("en")} more that match are not drawn, and are named below.`,
+      this.search && this.leftOut.length && "The contents of runs that are not drawn were not searched.",
+      this.search && unsearched && `${counted(unsearched, "content")} could not be searched: erased, encrypted, withheld, gone or too large.`,
+    ].filter(Boolean).join(" ");
+  }
+}

@@ -1,0 +1,79 @@
+"""What happened in this case, and who decided?"""
+
+from playwright.sync_api import expect
+
+from sanning_anchor import Filters
+from tests.report.claims import LONG_ERROR
+from tests.report.reader import opened, words
+
+
+def assert_in_order(text, *phrases):
+    for phrase in phrases:
+        assert phrase in text
+        text = text.partition(phrase)[2]
+
+
+def test_a_case_reads_as_a_story(view, office):
+    page = view(office, filters=Filters(case="4471"))
+    assert_in_order(
+        words(page.locator(".case")),
+        "Claims triage by claims-triage Paused",
+        "ASKED A burst pipe flooded the kitchen.",
+        'TOOL lookup policy="HO-1182" call lookup-00',
+        "TOOL ask_adjuster",
+        "STEP adjuster",
+        "SEARCH Clauses burst pipe",
+        "Paused to ask: pay(amount=3200)",
+        "Resumed in Claims triage",
+        "DECISION J. Doe edited the call of pay call pay-20",
+        "TOOL pay amount=2950 call pay-20 File",
+        "ANSWER Claim 4471 is approved",
+        "Payout by payments",
+        "Follows step pay of Claims triage",
+        "TOOL bank_transfer amount=2950.10",
+        "reference=12345678901234567891",
+        "payment.confirmed by payments",
+    )
+
+
+def test_wrappers_are_folded_until_asked_for(view, office):
+    page = view(office, filters=Filters(case="4471"))
+    assert "LimitMiddleware" not in words(page.locator(".case"))
+    rows = page.locator(".step:visible").count()
+    page.get_by_label("wrapper steps").check()
+    assert page.locator(".step:visible").count() > 2 * rows
+    assert "What went in" in words(opened(page, ".step", "LimitMiddleware"))
+
+
+def test_parallel_results_name_their_calls(view, office):
+    page = view(office, filters=Filters(case="4471"))
+    assert_in_order(
+        words(opened(page, ".step.model", "calls ask_adjuster")),
+        "TOOL RESULT lookup call lookup-00 policy HO-1182 holder Åsa Müller excess 250 lapsed null",
+        "TOOL RESULT lookup call lookup-01 policy HO-2093",
+    )
+
+
+def test_ranked_documents_keep_their_order_and_none_is_folded(view, office):
+    panel = opened(view(office, filters=Filters(case="4471")), ".step.retriever")
+    assert_in_order(words(panel), *(f"Clause ranked {rank} on" for rank in range(1, 26)))
+
+
+def test_errors_are_whole_whether_handled_or_not(view, office):
+    errors = view(office, filters=Filters(case="5120")).locator(".step.tool .error")
+    expect(errors).to_have_text(
+        ["ToolError: no station near Kiruna", f"TimeoutError: {LONG_ERROR}"]
+    )
+
+
+def test_a_hand_over_is_told_once_and_is_no_error(view, office):
+    page = view(office, filters=Filters(case="6034"))
+    assert words(page.locator(".case")).count("Handed over to legal") == 1
+    assert "0 runs with errors" in words(page.locator(".counts"))
+
+
+def test_the_story_needs_no_script(view, office, browser):
+    url = view(office, filters=Filters(case="4471")).url
+    with browser.new_context(java_script_enabled=False, offline=True) as context:
+        (page := context.new_page()).goto(url)
+        assert "J. Doe edited the call of pay" in words(page.locator(".case"))

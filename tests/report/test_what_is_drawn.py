@@ -1,0 +1,176 @@
+"""Only checked bytes are drawn, and what does not fit is named."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from playwright.sync_api import expect
+
+from sanning_anchor import Filters, verify
+from sanning_anchor.exports.report import choosing, contents, passes, render_report
+from sanning_anchor.testing import MemoryStore
+from sanning_anchor.verifier.examination import with_state
+from sanning_anchor.verifier.request import Request
+from tests.audit.scenes import OTHER_SIGNER, Run, a_moment
+from tests.report.claims import KEYS
+from tests.report.plain import edit, exported
+from tests.report.reader import finding, open_all, opened, search, titles, words
+from tests.support.agents import prose
+from tests.support.trail import KEY, anchorer_on
+
+
+@pytest.fixture
+def small_page(monkeypatch):
+    """Room for four runs of one tool call."""
+    monkeypatch.setattr(choosing, "MAX_RECORDS", 20)
+
+
+@pytest.fixture
+def between_passes(monkeypatch, small_page):
+    def between_passes(change):
+        choose = choosing.choose
+        monkeypatch.setattr(choosing, "choose", lambda runs: (change(), choose(runs))[1])
+
+    return between_passes
+
+
+def runs_of(store, *cases):
+    with anchorer_on(store) as anchorer:
+        for case in cases:
+            a_moment()
+            Run(anchorer, case).tool(f"paid 100 in {case}").end()
+    return store
+
+
+def test_an_edit_after_verify_is_drawn_under_its_own_verdict(view, tmp_path):
+    folder = exported(runs_of(MemoryStore(), "a"), tmp_path)
+    result = verify(folder, KEY)
+    edit(folder, b"paid 100", b"paid 900")
+    page = view(folder, result=result)
+    expect(page.locator("#verdict")).to_have_text("Failed")
+    assert "content altered" in words(page.locator(".step", has_text="paid 900"))
+
+
+def test_a_strangers_records_outside_the_period_are_not_drawn_unmarked(view, tmp_path):
+    with anchorer_on(forged := MemoryStore(), signer=OTHER_SIGNER) as anchorer:
+        Run(anchorer, "forged").tool("paid 900").end()
+    folder, start = exported(forged, tmp_path), a_moment()
+    page = view(runs_of(folder, "a"), KEY, Filters(start=start))
+    assert titles(page) == ["a triage"]
+    assert search(page, "paid 900") == []
+
+
+def test_a_run_that_spans_the_period_is_marked_if_its_earlier_part_was_edited(view, tmp_path):
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        run = Run(anchorer, "a").tool("paid 100").cut()
+        start = a_moment()
+        run.tool().end()
+    edit(folder := exported(store, tmp_path), b"paid 100", b"paid 900")
+    for filters in (Filters(start=start), Filters(start=start, case="a")):
+        for row in view(folder, KEY, filters).locator(".step", has_text="paid 900").all():
+            assert "content altered" in words(row)
+    assert "content altered" in words(view(folder, KEY, filters).locator(".run"))
+
+
+def test_an_old_failure_is_drawn_and_the_runs_left_out_are_named(view, small_page):
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        Run(anchorer, "old").failing_tool(ValueError("no such policy")).end()
+        a_moment()
+        Run(anchorer, "old").tool().end()
+        dull = Run(anchorer, "dull").tool(name="rare").end()
+    page = view(runs_of(store, *"abcdef"))
+    assert titles(page) == ["old triage", "old triage", "e triage", "f triage"]
+    assert words(page.locator(".counts")).startswith("9 runs 1 run with errors")
+    expect(page.locator("#left-out li")).to_have_count(5)
+    assert search(page, "dull") == []
+    assert dull.id in words(page.locator("#left-out li"))
+    assert "1 more that match" in words(page.locator("#found"))
+
+
+def test_errors_beyond_the_page_are_still_counted_and_named(view, small_page):
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        for case in "abcdef":
+            Run(anchorer, case).failing_tool(ValueError()).end()
+    page = view(runs_of(store, "g"))
+    assert len(finding(page, page.get_by_role("link", name="6 runs with errors").click)) == 4
+    expect(page.locator("#left-out li")).to_contain_text(["With an error"] * 2)
+
+
+def test_loose_records_past_those_that_are_named_are_counted(view, small_page, monkeypatch):
+    monkeypatch.setattr(choosing, "MAX_NAMED", 25)
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        for number in range(80):
+            anchorer.anchor(f"entry {number}.".encode())
+    page = view(store)
+    assert len(titles(page)) == 20
+    assert "60 more runs or records" in words(page.locator("#left-out"))
+    assert search(page, "entry 79.")
+
+
+def test_one_run_longer_than_a_page_is_drawn(view, small_page):
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        run = Run(anchorer)
+        for _ in range(30):
+            run.tool()
+        run.end()
+    expect(view(store).locator(".step.tool")).to_have_count(30)
+
+
+def test_an_edit_between_the_passes_is_not_drawn(view, between_passes, tmp_path):
+    folder = exported(runs_of(MemoryStore(), *"abcdef"), tmp_path)
+    between_passes(lambda: edit(folder, b"paid 100 in f", b"paid 900 in f"))
+    page = view(folder)
+    assert titles(page) == ["c triage", "d triage", "e triage"]
+    assert search(page, "paid 900") == []
+    assert "changed while this page was made" in words(page.locator(".verdict"))
+
+
+def test_a_store_emptied_between_the_passes_draws_nothing(view, between_passes):
+    store = runs_of(MemoryStore(), *"abcdef")
+    batches = [key for key in store.objects.data if key.startswith("batches/")]
+    between_passes(lambda: [store.objects.data.pop(key) for key in batches])
+    page = view(store)
+    assert titles(page) == []
+    assert "4 runs could not be read again" in words(page.locator(".verdict"))
+
+
+def test_records_written_between_the_passes_are_not_drawn(view, between_passes):
+    with anchorer_on(store := runs_of(MemoryStore(), *"abcde")) as anchorer:
+        run = Run(anchorer, "live").tool("early").cut()
+        between_passes(lambda: run.tool("too late").end())
+        page = view(store)
+    assert (search(page, "early"), search(page, "too late")) == (["live triage"], [])
+    assert "changed" not in words(page.locator(".verdict"))
+
+
+def test_with_state_only_what_is_new_is_drawn(view, small_page, tmp_path):
+    store = runs_of(MemoryStore(), "old")
+    request = with_state(Request.to_verify(KEY, Filters()), tmp_path / "state")
+    for new, drawn in (("", ["old"]), ("abcde", "bcde"), ("", "")):
+        page = view(render_report(runs_of(store, *new) if new else store, request)[1])
+        assert titles(page) == [f"{case} triage" for case in drawn]
+
+
+def test_two_passes_draw_what_one_does(view, office, monkeypatch):
+    def all_words(**options):
+        page = view(office, **options)
+        open_all(page, "#runs")
+        return words(page.locator("#runs"))
+
+    once, draw, draws = all_words(), passes._draw, []
+    monkeypatch.setattr(passes, "_draw", lambda *given: draws.append(1) or draw(*given))
+    with ThreadPoolExecutor(2) as executor:
+        assert all_words(keys=KEYS, executor=executor) == once
+    assert draws == [1]
+
+
+def test_large_contents_leave_room_for_the_answer(view, monkeypatch):
+    monkeypatch.setattr(contents, "_MAX_BYTES_OF_LARGE", 100_000)
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        run = Run(anchorer)
+        for number in range(4):
+            run.tool(prose(40_000, number), name=f"read_{number}")
+        run.end()
+    page = view(store)
+    assert "2 contents did not fit" in words(page.locator("#not-covered"))
+    assert "too large for this page" in words(opened(page, ".step", "read_3"))
+    assert "decision approved" in words(opened(page, ".step.answer"))
