@@ -9,7 +9,14 @@ from operator import attrgetter
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.contents import Decoder, FindKey, Hidden
-from sanning_anchor.formats.links import NamedLink, chains_prefix, is_parked, parse_link
+from sanning_anchor.formats.links import (
+    ERASURES,
+    Erasure,
+    NamedLink,
+    chains_prefix,
+    is_parked,
+    parse_link,
+)
 from sanning_anchor.formats.record import parse_record
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.plugins import loading
@@ -251,9 +258,11 @@ def _export_writes(
             yield Write(name, partial(layout.write, batch), _size(batch.entries))
 
 
-def _export_unused_link(layout: PlainLayout, link: Link) -> bool | None:
-    """Writes a named link whose record was never stored, as after a crash between the two."""
+def _export_link(layout: PlainLayout, link: Link) -> bool | None:
+    """Writes an erasure, or a named link whose record was never stored, as after a crash."""
     named, _ = parse_link(link.data)
+    if isinstance(named, Erasure):
+        return layout.write_link(link)
     if not isinstance(named, NamedLink):
         return None
     record = plain.ENVELOPES + named.envelope.get("payload_hash", "")
@@ -287,16 +296,14 @@ def export(
         if target.marker is not None:
             raise UsageError("the destination is a store of batches; export to a folder of its own")
         links = origin.chains.links() if origin.chains is not None else ()
-        named = [link for link in links if link.chain.split("/")[1:2] == ["named"]]
+        links = [link for link in links if link.chain.split("/")[1:2] in (["named"], [ERASURES])]
         refs = _listed(origin.logs)
         if keys is None:
             _require_no_encryption(Mover(jobs, timeout, None), origin.logs, refs)
         find = None if keys is None else lambda name: mover.patiently(partial(keys.get, name))
         layout = _plain_destination(mover, target)
-        mover.total += len(refs) + len(named)
+        mover.total += len(refs) + len(links)
         mover.write(_export_writes(mover, origin.logs, refs, layout, find))
-        mover.write(
-            Write(_link_name(link), partial(_export_unused_link, layout, link)) for link in named
-        )
+        mover.write(Write(_link_name(link), partial(_export_link, layout, link)) for link in links)
         _copy_plain(mover, origin, target)
     return mover.result

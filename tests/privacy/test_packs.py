@@ -6,6 +6,7 @@ import re
 import pytest
 
 import sanning_anchor as api
+from sanning_anchor.testing import MemoryStore
 from tests.audit.forging import read_zip, sealed, write_zip
 from tests.privacy.scene import OPERATOR, Scene, key_of
 from tests.support.agents import QUESTION, agent_with
@@ -123,3 +124,16 @@ def test_a_mistyped_withholding_makes_no_pack(scene, pack, withhold):
     with pytest.raises(api.UsageError, match="cannot withhold"):
         bundle(scene, pack, withhold=withhold)
     assert not pack.exists()
+
+
+def test_an_export_keeps_the_erasure(scene, pack):
+    scene.erase("jane")
+    api.export(scene.store, exported := MemoryStore(), key_store=scene.keys)
+    result = api.verify(exported, KEY)
+    assert kinds(result) == {"no_checkpoints"}
+    assert result.erasures == scene.verify().erasures
+    api.bundle(exported, pack)
+    assert api.verify(pack, KEY).erasures == result.erasures
+    data = exported.objects.data
+    del data[next(key for key in data if b"secret of john" in data[key])]
+    assert "missing_content" in kinds(api.verify(exported, KEY))
