@@ -108,7 +108,20 @@ def test_a_second_trusted_key_cannot_go_on_with_a_run(after_its_close):
     assert (result.verdict, "has another key, agent" in messages(result)) == ("failed", True)
 
 
-def test_a_run_under_another_agents_checkpoint_fails(store, scene):
+def test_a_run_under_another_agents_checkpoint_fails(store, scene, pack, tmp_path):
+    def rename_the_agent(body, files):
+        for stamp in body["stamps"]:
+            text = bytes.fromhex(stamp["stamp_bytes"]).replace(b"claims-triage", b"billing")
+            for event in body["events"]:
+                if event["inclusion"]["stamp_ref"] == stamp["stamp_ref"]:
+                    event["inclusion"]["stamp_ref"] = sha256(text)
+            signature = SIGNER.sign(message_for("checkpoint", text)).hex()
+            stamp.update(
+                stamp_bytes=text.hex(), stamp_ref=sha256(text), checkpoint_signature=signature
+            )
+
+    forged = write_zip(tmp_path / "forged.zip", repacked(read_zip(pack), rename_the_agent))
+    assert judged(forged, agent="claims-triage") == ("failed", {"altered"})
     for key, batch in batches_of(store, scene.runs[0]):
         other = msgspec.structs.replace(batch.checkpoint, agent_id="billing")
         forged = rewrite(store, key, batch, signed=Signed.of("checkpoint", other, SIGNER.sign))
