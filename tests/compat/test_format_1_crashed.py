@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from sanning_anchor import Filters, copy, runs, verify
-from tests.support.trail import KEY, anchorer_on, assert_verified
+from tests.support.trail import KEY, anchorer_on, assert_verified, kinds
 
 VECTOR = Path(__file__).parents[1] / "vectors/format-1/crashed"
 KILLED_RUN = "01a2d617-9807-76a9-b696-59643ef7f78c"
@@ -38,7 +38,10 @@ def assert_only_the_kill_shows(store, records, cases):
 def test_it_is_incomplete(store):
     """The store has never heard of the writer that spooled."""
     assert_only_the_kill_shows(store, 22, STORED)
-    assert assert_verified(store, filters=Filters(case="4471")).records == 15
+    # The killed writer may have lost a run of any case, but this run is whole.
+    assert kinds(verify(store, KEY, Filters(case="4471"))) == {"writer_not_closed"}
+    whole = runs(store, Filters(case="4471")).runs[0]
+    assert assert_verified(store, filters=Filters(run=whole.run_id)).records == 15
 
 
 def test_copy_drains_the_spool(store, spool):
