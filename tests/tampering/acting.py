@@ -104,16 +104,17 @@ def ask(trail, keys, question, scratch):
             listed = api.runs(trail, filters, keys=keys, **options)
             return listed.verification and listed.verification.verdict, _rows(listed.runs)
         if command == "show":
+            if not filters.run or question["filters"].keys() - {"run"}:
+                options |= {"filters": filters, "contents": True}
             shown = api.show(trail, filters.run, keys=keys, **options)
-            return shown.verification.verdict, repr(shown.run.as_json())
+            story = {name: each for name, each in shown.as_json().items() if name != "verification"}
+            return shown.verification.verdict, repr(story)
         if command == "check":
             (file := Path(scratch, "letter")).write_bytes(file_of(question["file"]))
             checked = api.check(trail, [file], keys, filters, **options)
             return checked.verdict, sorted(step.event_id for step in checked.files[0].steps)
         if command == "table":
-            result = api.table(
-                trail, out := Path(scratch, "rows.jsonl"), filters, keys=keys, **options
-            )
+            result = api.table(trail, out := Path(scratch, "rows.jsonl"), keys, filters, **options)
             return result.verdict, sorted(out.read_text().splitlines())
         result = api.bundle(trail, Path(scratch, "pack.zip"), filters, keys=keys, **options)
         return result.verdict, [result.records, result.runs]

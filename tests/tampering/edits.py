@@ -150,3 +150,10 @@ def tamper(store, chance):
             edit(store, chance)
             made.append(edit.__name__)
     return made
+
+
+def tamper_with_keys(keys, before_erasure, chance):
+    """A key store's keys after one was deleted or replaced, or a backup was restored."""
+    name = chance.choice([*sorted(keys), "none"])
+    without = {other: key for other, key in keys.items() if other != name}
+    return chance.choice([keys, without, keys | {name: bytes(32)}, before_erasure | keys])

@@ -4,6 +4,7 @@ import random
 import shutil
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +13,7 @@ import sanning_anchor as api
 from tests.tampering import acting
 
 KEYS_OF = {"triage": (0x11, 0x12), "billing": (0x21,)}
+OPERATOR = 0x31
 CASES = ("4471", "5000", "6000")
 TOOLS = ("lookup", "pay")
 DAY = 86_400
@@ -34,7 +36,7 @@ class History:
     flaws: set = field(default_factory=set)
     """Why it may be less than verified."""
     expired_before: str | None = None
-    erased: set = field(default_factory=set)
+    keys_before_erasure: dict = field(default_factory=dict)
     is_encrypted: bool = False
     has_jumped: bool = False
 
@@ -50,10 +52,17 @@ class History:
     def key_store(self):
         return self.folder / "keys"
 
-    keys = tuple(
-        api.TrustedKey(public_key(seed), agents=[agent])
-        for agent, seeds in KEYS_OF.items()
-        for seed in seeds
+    def content_keys(self):
+        store = api.open_key_store(self.key_store)
+        return {name: store.get(name) for name in store.names("")} if self.is_encrypted else {}
+
+    keys = (
+        api.TrustedKey(public_key(OPERATOR)),
+        *(
+            api.TrustedKey(public_key(seed), agents=[agent])
+            for agent, seeds in KEYS_OF.items()
+            for seed in seeds
+        ),
     )
 
 
@@ -158,6 +167,11 @@ def _aftermath(chance, history, only_format_1):
         if chance.random() < 0.5:
             done = api.acknowledge(history.store, signer=signer, reason="crash", agent=agent)
             assert done.refused == []
+    if history.is_encrypted and chance.random() < 0.7:
+        history.keys_before_erasure = history.content_keys()
+        options = {"key_store": history.key_store, "signer": acting.signer_of(OPERATOR)}
+        with suppress(api.NoMatchError):
+            api.erase(history.store, chance.choice(CASES), reason="request", **options)
     if chance.random() < 0.3:
         history.expired_before = iso(
             chance.choice(history.times[:-1]) + chance.choice([0.01, 2000])

@@ -6,13 +6,13 @@ import shutil
 import time
 
 import sanning_anchor as api
-from sanning_anchor.testing import MemoryStore
+from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from tests.audit.scenes import clone
 from tests.tampering import acting
-from tests.tampering.edits import tamper
+from tests.tampering.edits import tamper, tamper_with_keys
 from tests.tampering.history import CASES, DAY, KEYS_OF, TOOLS, iso, nightly
 
-COMMANDS = ("verify", "verify", "verify", "runs", "runs", "show", "check", "bundle")
+COMMANDS = ("verify", "verify", "verify", "runs", "runs", "show", "check", "bundle", "table")
 
 
 def in_memory(folder):
@@ -50,9 +50,7 @@ def question_about(history, chance, heads, commands=COMMANDS):
     filters = _period(chance, history) | chance.choice([{}, {"agent": chance.choice([*KEYS_OF])}])
     question = {"command": command, "filters": filters, "options": {}, "file": run}
     if command == "show":
-        if history.expired_before:
-            return question_about(history, chance, heads, commands)
-        question["filters"] = {"run": run}
+        filters |= chance.choice([{"run": run}, {"case": case}])
     elif command != "check":
         filters |= chance.choice(picks)
     if (
@@ -62,16 +60,21 @@ def question_about(history, chance, heads, commands=COMMANDS):
         and chance.random() < 0.4
     ):
         question["options"]["expect"] = heads
-    if history.is_encrypted and history.key_store.exists() and chance.random() < 0.7:
-        question["options"]["key_store"] = history.key_store
+    if history.is_encrypted and (command == "bundle" or chance.random() < 0.7):
+        question["options"]["key_store"] = None
     return question
 
 
 def _is_named_by_the_threat_model(honest, tampered, question):
-    """Whether the newest writer was removed with its claim, or one still at work was cut short."""
+    """Whether the newest writer was removed with its claim, one still at work was cut short, or an
+    erasure was removed where there is no key store to show it."""
+    before, after = honest.objects.data, tampered.objects.data
+    if "key_store" not in question["options"] and any(
+        after.get(key) != before[key] for key in before if "/erasures/" in key
+    ):
+        return True
     if "expect" in question["options"]:
         return False
-    before, after = honest.objects.data, tampered.objects.data
     last_claims, at_work = {}, set()
     for key in sorted(key for key in before if b'"kind":"claim"' in before[key][:2000]):
         claim = json.loads(before[key])["body"]
@@ -102,10 +105,14 @@ def violations(history, seed, ask=acting.ask, commands=COMMANDS, questions=10, f
     asked = [question_about(history, chance, heads, commands) for _ in range(questions)]
     if ask is acting.ask:
         asked.append(nightly(history))
+    honest_keys = history.content_keys()
     saved = history.state.read_bytes() if history.state.exists() else b""
 
-    def answer(store, question):
+    def answer(store, question, keys=honest_keys):
         history.state.write_bytes(saved)
+        if "key_store" in question["options"]:
+            question["options"]["key_store"] = MemoryKeyStore()
+            question["options"]["key_store"].keys.update(keys)
         return ask(store, history.keys, question, history.folder)
 
     answers = [answer(honest, question) for question in asked]
@@ -117,9 +124,13 @@ def violations(history, seed, ask=acting.ask, commands=COMMANDS, questions=10, f
         elif verdict == "verified" and not _lists_every_run(history, question, shown):
             yield "a verified list lacks a run", question, []
     for _ in range(forgeries):
-        edits = tamper(tampered := clone(honest), chance)
+        tampered, keys = clone(honest), honest_keys
+        if history.is_encrypted and chance.random() < 0.3:
+            edits, keys = ["keys"], tamper_with_keys(keys, history.keys_before_erasure, chance)
+        else:
+            edits = tamper(tampered, chance)
         for question, truth in zip(asked, answers, strict=True):
-            verdict, shown = answer(tampered, question)
+            verdict, shown = answer(tampered, question, keys)
             is_wrong = verdict == "verified" and (verdict, shown) != tuple(truth)
             if not is_wrong or _is_named_by_the_threat_model(honest, tampered, question):
                 continue
