@@ -6,19 +6,16 @@ const MAX_OPTIONS = 5000;
 
 // A run or a loose record that the page draws.
 class Entry {
-  constructor(details) {
+  constructor(details, shelf) {
     this.details = details;
     this.facets = JSON.parse(details.dataset.facets);
     this.case = details.closest(".case");
-  }
-
-  // Each step's own words, and the parts that hold its contents.
-  rows(shelf) {
-    return (this.knownRows ??= [this.details, ...all(".step", this.details)].map((row) => ({
+    // What a search looks at: each row's own words, and its records.
+    this.rows = [details, ...all(".step", details)].map((row) => ({
       row,
-      words: [row.firstElementChild.textContent + (row === this.details ? ` ${this.facets.case} ${this.facets.ids}` : "")],
+      words: [row.firstElementChild.textContent + (row === details ? ` ${this.facets.case} ${this.facets.ids}` : "")],
       records: row.dataset.records ? recordsUnder(row, shelf) : [],
-    })));
+    }));
   }
 }
 
@@ -26,7 +23,7 @@ class Finder {
   constructor(shelf) {
     this.shelf = shelf;
     this.form = one("#finder");
-    this.entries = all(".entry").map((details) => new Entry(details));
+    this.entries = all(".entry").map((details) => new Entry(details, shelf));
     this.cases = all(".case");
     this.leftOut = shelf.left_out.map(([id, start, name, facets]) => ({ id, start, name, facets }));
     this.search = null;
@@ -72,7 +69,7 @@ class Finder {
     this.filters = all("select", this.form).filter((select) => select.value);
     this.inPart = search?.inShelf(this.shelf);
     const passes = ({ facets }) => this.filters.every(({ name, value }) => facets[name].includes(value));
-    this.found = this.entries.filter((entry) => passes(entry) && (!search || entry.rows(this.shelf).some((row) => this.matchIn(row))));
+    this.found = this.entries.filter((entry) => passes(entry) && (!search || entry.rows.some((row) => this.matchIn(row))));
     const named = ({ name, facets }) => [name, facets.ids, facets.case, facets.agent, facets.tool].join(" ");
     this.foundLeftOut = this.leftOut.filter((run) => passes(run) && (!search || search.next(named(run))));
 
@@ -139,7 +136,7 @@ class Finder {
 
   // Later steps repeat the conversation, so the same words are quoted only where they first occur.
   markMatches(entry) {
-    const matches = entry.rows(this.shelf).map((row) => [row.row, this.matchIn(row)]).filter(([, match]) => match);
+    const matches = entry.rows.map((row) => [row.row, this.matchIn(row)]).filter(([, match]) => match);
     const steps = matches.filter(([row]) => row.matches(".step:not(.wrapper)"));
     const quoted = new Set();
     const mark = (row, [before, found, after], isRepeat) => {

@@ -61,7 +61,6 @@ class Search {
 
   // For each part of the shelf, the last match in it or before it.
   inShelf(shelf) {
-    shelf.readings ??= shelf.pieces.map((bytes) => readingsOf(textOf(bytes) ?? ""));
     const inPiece = shelf.readings.map((readings) => this.firstIn(readings));
     const inPart = [];
     for (const [before, piece] of shelf.parts) inPart.push(inPiece[piece] ?? inPart[before] ?? null);

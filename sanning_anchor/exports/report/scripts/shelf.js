@@ -15,6 +15,7 @@ class Shelf {
     let at = bytes.indexOf(10) + 1;
     Object.assign(this, JSON.parse(new TextDecoder().decode(bytes.subarray(0, at))));
     this.pieces = this.lengths.map((length) => bytes.subarray(at, (at += length)));
+    this.readings = this.pieces.map((piece) => readingsOf(textOf(piece) ?? ""));
   }
 
   recordsOf(eventIds) {
