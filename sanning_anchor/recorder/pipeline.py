@@ -186,8 +186,13 @@ class Pipeline:
         return next(filter(None, (service.problem() for service in self._services)), None)
 
     def _expire(self, items: list[Item]) -> None:
-        cause = self._failure() or f"{self._suspects()} has not answered"
-        self.ledger.fail(items, f"not confirmed within {self.settings.timeout:g} s; {cause}")
+        self.ledger.fail(
+            items, f"not confirmed within {self.settings.timeout:g} s; {self._cause()}"
+        )
+
+    def _cause(self) -> str:
+        """Why records are held up, as far as that is known."""
+        return self._failure() or f"{self._suspects()} has not answered"
 
     def _suspects(self) -> str:
         settings = self.settings
@@ -223,10 +228,9 @@ class Pipeline:
         """The monitor's round. Returns what holds recording up, if anything does."""
         metrics.register()
         health = self.health()
-        cause = self._failure()
-        if cause is None and health.oldest_pending_seconds > _OVERDUE_SECONDS:
-            cause = f"{self._suspects()} is slow or does not answer"
-        return cause and f"{cause} ({health.pending} records pending, {health.buffered} buffered)"
+        if not self._failure() and health.oldest_pending_seconds <= _OVERDUE_SECONDS:
+            return None
+        return f"{self._cause()} ({health.pending} records pending, {health.buffered} buffered)"
 
     def close(self, countdown: Countdown, seconds: float) -> None:
         """Settles what is pending, closes the writers and ends the threads, within `countdown`.
@@ -250,8 +254,7 @@ class Pipeline:
         self._batching.finish()
         countdown.wait_for(lambda: self._batching.finished, spare=spare / 4)
         if not self._writers.all_closed:
-            cause = self._failure() or f"{self._suspects()} has not answered"
-            self._warnings.warn(f"this writer will verify as never closed: {cause}")
+            self._warnings.warn(f"this writer will verify as never closed: {self._cause()}")
         self._publish_the_end(countdown, spare / 4)
         if self._writers.all_closed and not self._failure():
             self._monitor.note_recovery()

@@ -144,7 +144,7 @@ class Writers:
         if time.monotonic() < self._retry_at:
             return
         try:
-            writer = self._current and self.started(wanted)
+            writer = self.started(wanted) if self._current else None
             self._close_ending_writers(wanted)
             if writer and self._unlisted:
                 self._store_next(writer, [], wanted)
