@@ -43,7 +43,11 @@ def test_gunicorn(worker, preload, site):
         # With a spool, the parent has threads of its own when it forks.
         site.environment["SANNING_SPOOL"] = "spool"
     options = ["-b", f"127.0.0.1:{port}", "-w", 2, "-k", worker, "--no-control-socket", *preload]
-    assert serve_and_stop(site, site.python("-m", "gunicorn", *options, "wsgi:app"), port) == 0
+    site.write("gunicorn.conf.py", "post_worker_init = lambda worker: worker.log.info('is up')")
+    server = site.python("-m", "gunicorn", *options, "wsgi:app")
+    # A worker that is still booting misses the signal, and gunicorn then waits 30 s for it.
+    eventually(lambda: site.log.count("is up") == 2, 60)
+    assert serve_and_stop(site, server, port) == 0
 
 
 @pytest.mark.parametrize(
