@@ -9,7 +9,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 
 import sanning_anchor as sdk
 from tests.benchmarks.harness import FASTEST, OURS, measure, table, times
-from tests.benchmarks.subject import IS_OURS, SEED, new_anchorer, replayed
+from tests.benchmarks.subject import SEED, new_anchorer, replayed
 from tests.support.agents import QUESTION, agent_with, prose
 
 
@@ -48,8 +48,7 @@ def conversation(store, rounds, result=4000, pdf=0, encrypted=False):
     config = {"callbacks": [handler, _Pause(anchorer)], "recursion_limit": 9999}
     agent_with(lambda key: fresh_text(result, key), rounds).invoke(question, config)
     records = len(handler.close())
-    if IS_OURS:
-        anchorer.close()
+    anchorer.close()
     return {"records": records, "bytes": size_of(store, f"{store}-keys")}
 
 
@@ -73,7 +72,8 @@ def _bytes_rows():
         return [measure(OURS, function, 1, encrypted=each, **arguments) for each in (False, True)]
 
     long = {"workload": "long", "runs": 5, "flushed": True}
-    peer = measure(FASTEST, "subject.replayed", 1, **long)["bytes"]
+    # The peer stores each record alone, and has no flush.
+    peer = measure(FASTEST, "subject.replayed", 1, workload="long", runs=2)["bytes"]
     mine = [each["bytes"] for each in ours("storage.recorded_and_verified", **long)]
     yield "bytes a record, long", *mine, ""
     yield f"times fewer than {FASTEST}", *(times(peer / each) for each in mine), "14x"

@@ -8,6 +8,7 @@ import pytest
 import sanning_anchor as api
 from sanning_anchor.testing import MemoryStore
 from tests.audit.forging import read_zip, sealed, write_zip
+from tests.audit.test_packing import peer_says
 from tests.privacy.scene import OPERATOR, Scene, key_of
 from tests.support.agents import QUESTION, agent_with
 from tests.support.trail import KEY, SIGNER, kinds, record
@@ -137,3 +138,11 @@ def test_an_export_keeps_the_erasure(scene, pack):
     data = exported.objects.data
     del data[next(key for key in data if b"secret of john" in data[key])]
     assert "missing_content" in kinds(api.verify(exported, KEY))
+
+
+def test_the_independent_verifier_misses_only_the_absent_contents(scene, pack):
+    scene.erase("jane")
+    bundle(scene, pack, withhold="tool")
+    code, verdict, (cause,), chain_findings = peer_says(pack)
+    assert (code, verdict, chain_findings) == (3, "incomplete", [])
+    assert cause.startswith("13 of 16 record(s) disclose no bytes")
