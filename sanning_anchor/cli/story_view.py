@@ -1,6 +1,7 @@
 """A run, or a case, as people read it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 
 import msgspec
 
@@ -63,6 +64,8 @@ def tokens_of(counts: RunSummary | Step) -> str:
 
 
 def _heading(step: Step) -> Line:
+    if step.kind == "absence":
+        return f"!! {step.name}", "red"
     details = [f"{step.kind} {step.name}".rstrip(), step.model, duration(step.seconds)]
     if step.cached:
         details.append("from the cache, no tokens paid")
@@ -171,11 +174,7 @@ class StoryView:
         yield "  ".join(about), None
         yield from map(_origin, run.origins)
         yield from _about_contents([ref for step in run.steps for ref in step.records], run.erasure)
-        for step in run.steps:
-            if self._unfolds or not step.folded:
-                depth = step.depth if self._unfolds else step.folded_depth
-                indent = "| " * min(depth, _MAX_INDENT)
-                yield from ((indent + text, colour) for text, colour in self._step(step))
+        yield from self._tree([step for step in run.steps if self._unfolds or not step.folded])
         root = run.steps[0]
         if root.kind == "chain" and root.result and summary.ending == "completed":
             mark = mark_of(root.findings)
@@ -183,17 +182,36 @@ class StoryView:
         for resume in run.resumed_by:
             yield f"resumed by run {resume.summary.run_id}", "cyan"
 
-    def _step(self, step: Step) -> Iterator[Line]:
-        if step.kind == "absence":
-            yield f"!! {step.name}", "red"
-            return
-        yield _heading(step)
-        yield from ((f"    {text}", colour) for text, colour in self._details(step))
+    def _depth(self, step: Step) -> int:
+        return step.depth if self._unfolds else step.folded_depth
 
-    def _details(self, step: Step) -> Iterator[Line]:
+    def _indented(self, step: Step, heading: Line, details: Iterable[Line]) -> Iterator[Line]:
+        indent = "| " * min(self._depth(step), _MAX_INDENT)
+        yield indent + heading[0], heading[1]
+        yield from ((f"{indent}    {text}", colour) for text, colour in details)
+
+    def _tree(self, steps: list[Step]) -> Iterator[Line]:
+        """In full, what a step returned comes after the steps inside it."""
+        around: list[Step] = []
+        for step, following in zip_longest(steps, steps[1:]):
+            next_depth, records = self._depth(following) if following else 0, step.records
+            if self._shown.has_contents and next_depth > self._depth(step) and step.end:
+                around.append(step)
+                records = records[: bool(step.start)]
+            yield from self._indented(step, _heading(step), self._details(step, records))
+            while around and self._depth(around[-1]) >= next_depth:
+                ended = around.pop()
+                heading = f"end of {ended.kind} {ended.name}", None
+                rest = ended.records[bool(ended.start) :]
+                yield from self._indented(ended, heading, self._contents_of(ended, rest))
+
+    def _contents_of(self, step: Step, records: Sequence[RecordRef]) -> Iterator[Line]:
+        for record in records:
+            yield from self._content(record, step)
+
+    def _details(self, step: Step, records: Sequence[RecordRef]) -> Iterator[Line]:
         if self._shown.has_contents:
-            for record in step.records:
-                yield from self._content(record, step)
+            yield from self._contents_of(step, records)
         else:
             yield from ((f"{label}: {text}", None) for label, text in _glances(step) if text)
         if step.hosted_tools:
@@ -236,7 +254,7 @@ class StoryView:
                 yield from ((f"    {line}", None) for line in self._contents.lines(view))
             else:
                 yield f"    metadata: {glance_at(metadata, is_step=False)}", None
-        yield from ((f"    {text}", colour) for text, colour in self._details(step))
+        yield from ((f"    {text}", colour) for text, colour in self._details(step, step.records))
 
 
 def _without_configuration(content: Value) -> list[Value]:

@@ -51,7 +51,10 @@ def usage_of(record: Record) -> Usage:
     signed = record.member("gen_ai", "usage")
     if not isinstance(signed, dict):
         return UNKNOWN
-    counts = (record.member("gen_ai", "usage", *path) for path in _USAGE_PATHS)
+    counts = (
+        record.member("gen_ai", "usage", *path) if path[0] in signed else None
+        for path in _USAGE_PATHS
+    )
     usage = Usage(*(count if type(count) is int and count >= 0 else None for count in counts))
     return UNKNOWN if _may_be_multiplied(usage, _served_model(record)[1]) else usage
 

@@ -1,6 +1,6 @@
 """A run in one line, added up from its records."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ from sanning_anchor.query.verdicts import Verdicts
 from sanning_anchor.verifier.examination import Examination
 
 _FIRST_KNOWN = ("run_id", "agent_id", "environment", "case_id", "actor", "thread_id", "name")
+_NOTABLE = frozenset(("flow", "error"))
 _PAUSED = ("unknown", "interrupted")
 _LEFT_A_STREAM = ("GeneratorExit", "CancelledError")
 
@@ -105,15 +106,19 @@ class Totals:
             run.end = time
         elif time < run.start:
             run.start = time
-        run.thread_id = run.thread_id or record.text("run", "thread_id")
-        if linkage.run_id == run.run_id:
-            run.name = run.name or record.text("run", "name")
         if checked.findings:
             run.findings = _union(run.findings, checked.findings)
         run.erased += checked.content_state == "erased"
-        if "decisions" in record.metadata:
+        metadata, event = record.metadata, event_of(record) or ""
+        if "decisions" in metadata:
             run.decisions += len(decisions_of(record))
-        event = event_of(record) or ""
+        if run.thread_id is None and "thread_id" in metadata["run"]:
+            run.thread_id = record.text("run", "thread_id")
+        if run.name is None and linkage.run_id == run.run_id:
+            run.name = record.text("run", "name")
+        # Most records are these, and most of them say nothing more.
+        if event == "chain_start" or (event == "chain_end" and _NOTABLE.isdisjoint(metadata)):
+            return
         if event == "run_closed":
             run.status = record.text("closing", "outcome", "observed", "status") or "unknown"
             run.reason = record.text("closing", "outcome", "observed", "reason")
@@ -168,8 +173,11 @@ class Totals:
         return run
 
 
-def _union(known: tuple[Any, ...], more: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(dict.fromkeys((*known, *more))) if more else known
+def _union(known: tuple[Any, ...], more: Sequence[Any]) -> tuple[Any, ...]:
+    for each in more:
+        if each not in known:
+            return tuple(dict.fromkeys((*known, *more)))
+    return known
 
 
 def _sum(counts: list[tuple[int | None, bool]]) -> int | None:
@@ -197,9 +205,13 @@ class Summaries:
         return summaries
 
     def add(self, checked: CheckedRecord) -> None:
-        if checked.linkage:
-            self._chains.place(checked).kept.add(checked, as_read(checked))
-            self.lacks_contents |= checked.content_state == "not_read" and needs_content(checked)
+        if checked.linkage is None:
+            return
+        record = checked.record
+        if needs_content(checked):
+            record = as_read(checked)
+            self.lacks_contents |= checked.content_state == "not_read"
+        self._chains.place(checked).kept.add(checked, record)
 
     def merge(self, other: "Summaries") -> None:
         self._chains.merge(other._chains)
