@@ -1,8 +1,8 @@
 """Contents as people read them: one value to a line, and every value exactly."""
 
-import hashlib
 import re
 from collections.abc import Iterator
+from itertools import chain, filterfalse, groupby
 
 from sanning_anchor.query.values import Value
 
@@ -11,61 +11,43 @@ _AMBIGUOUS = re.compile(r'null|true|false|-?\d[\d.eE+-]*|[\s"\[{(].*|.*[\s)]|', 
 _EMPTY = {"list": "[]", "object": "{}", "text": '""', "null": "null"}
 
 
-class ContentView:
-    """Draws the contents of one run. A message that a later step repeats is drawn once."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[bytes, int] = {}
-
-    def lines(self, value: Value) -> Iterator[str]:
-        note = f" ({value.note})" if value.note else ""
-        if value.children:
-            yield f"{value.label}:{note}"
-            yield from _indented(self._inner_lines(value))
-        elif "\n" in value.text:
-            yield f"{value.label}:{note}"
-            yield from (f"  > {line}" for line in value.text.split("\n"))
-        else:
-            yield f"{value.label}: {_scalar(value)}{note}"
-
-    def _inner_lines(self, value: Value) -> Iterator[str]:
-        empty = [each for each in value.children if value.kind == "object" and _is_empty(each)]
-        repeated: list[int] = []
-        for child in value.children:
-            if value.kind == "object" and _is_empty(child):
-                continue
-            number, is_new = self._number_of(child)
-            if not is_new:
-                repeated.append(number)
-                continue
-            yield from _as_above(repeated)
-            label = f"{child.label} [message {number}]" if number else child.label
-            yield from self.lines(child._replace(label=label))
-        yield from _as_above(repeated)
-        if empty:
-            yield ", ".join(f"{each.label}: {_EMPTY[each.kind]}" for each in empty)
-
-    def _number_of(self, value: Value) -> tuple[int, bool]:
-        """The number of a message in a list, and whether it is new. Any other value is 0, new."""
-        labels = {each.label for each in value.children}
-        if not (value.label.isdigit() and labels >= {"content", "type", "additional_kwargs"}):
-            return 0, True
-        digest = hashlib.sha256(repr(value.children).encode()).digest()
-        is_new = digest not in self._numbers
-        return self._numbers.setdefault(digest, len(self._numbers) + 1), is_new
-
-
-def _as_above(numbers: list[int]) -> Iterator[str]:
-    """Names the messages that were left out, and empties the list."""
-    if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1)):
-        yield f"[messages {numbers[0]} to {numbers[-1]}, as above]"
+def lines_of(value: Value) -> Iterator[str]:
+    label = f"{value.label} [message {value.message}]" if value.message else value.label
+    note = f" ({value.note})" if value.note else ""
+    if value.children:
+        yield f"{label}:{note}"
+        inner = _members(value) if value.kind == "object" else _items(value)
+        yield from (f"  {line}" for line in inner)
+    elif "\n" in value.text:
+        yield f"{label}:{note}"
+        yield from (f"  > {line}" for line in value.text.split("\n"))
     else:
-        yield from (f"[message {number}, as above]" for number in numbers)
-    numbers.clear()
+        yield f"{label}: {_scalar(value)}{note}"
 
 
-def _indented(lines: Iterator[str]) -> Iterator[str]:
-    return (f"  {line}" for line in lines)
+def _members(value: Value) -> Iterator[str]:
+    """The null and empty ones share the last line."""
+    for each in filterfalse(_is_empty, value.children):
+        yield from lines_of(each)
+    if empty := list(filter(_is_empty, value.children)):
+        yield ", ".join(f"{each.label}: {_EMPTY[each.kind]}" for each in empty)
+
+
+def _items(value: Value) -> Iterator[str]:
+    """Repeated messages that follow one another as they did before share a line."""
+
+    def offset(item: Value) -> int | None:
+        return int(item.label) - (item.message or 0) if item.kind == "repeat" else None
+
+    for of_group, group in groupby(value.children, offset):
+        first, *rest = items = list(group)
+        if of_group is None:
+            yield from chain.from_iterable(map(lines_of, items))
+        elif rest:
+            messages = f"messages {first.message} to {rest[-1].message}"
+            yield f"{first.label} to {rest[-1].label}: [{messages} above]"
+        else:
+            yield f"{first.label}: [message {first.message} above]"
 
 
 def _is_empty(value: Value) -> bool:

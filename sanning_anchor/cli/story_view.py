@@ -7,7 +7,7 @@ import msgspec
 
 from sanning_anchor.checks.erasures import CheckedErasure
 from sanning_anchor.checks.findings import Finding, Verdict, worst
-from sanning_anchor.cli.content_view import ContentView
+from sanning_anchor.cli.content_view import lines_of
 from sanning_anchor.cli.terminal import COLOURS, counted, labelled, say
 from sanning_anchor.query.glance import glance_at
 from sanning_anchor.query.queries import ShownRun
@@ -15,7 +15,7 @@ from sanning_anchor.query.step import Decided, RecordRef, Step, StepFile
 from sanning_anchor.query.story import LooseRecord, Origin, Run
 from sanning_anchor.query.summary import RunSummary
 from sanning_anchor.query.times import duration
-from sanning_anchor.query.values import Value, view_of
+from sanning_anchor.query.values import Messages, Value, view_of
 
 Line = tuple[str, str | None]
 """Text, and its colour."""
@@ -26,11 +26,11 @@ _CONFIGURATION = (
     *("name", "tool_call_id", "batch_size", "color", "verbose"),
 )
 _WHY_NO_CONTENT = {
-    "missing": "its content is missing",
-    "base_missing": "its content continues from a batch that is gone",
-    "encrypted": "its content is encrypted; give --key-store to open it",
-    "key_missing": "the key of its content is gone, and no erasure explains that",
-    "withheld": "its content was withheld",
+    "missing": "missing",
+    "base_missing": "not readable, as an earlier batch is gone",
+    "encrypted": "encrypted; give --key-store to open them",
+    "key_missing": "not readable, as a key is gone and no erasure explains that",
+    "withheld": "withheld",
 }
 _DECISIONS = {"responded": "answered in place of"}
 
@@ -116,7 +116,7 @@ def _about_contents(records: Sequence[RecordRef], erasure: CheckedErasure | None
     for state in dict.fromkeys(ref.content_state for ref in records):
         if state in _WHY_NO_CONTENT:
             count = sum(ref.content_state == state for ref in records)
-            yield f"{counted(count, 'record')}: {_WHY_NO_CONTENT[state]}", "yellow"
+            yield f"contents of {counted(count, 'record')}: {_WHY_NO_CONTENT[state]}", "yellow"
 
 
 class StoryView:
@@ -125,7 +125,7 @@ class StoryView:
     def __init__(self, shown: ShownRun, unfolds: bool) -> None:
         self._shown = shown
         self._unfolds = unfolds
-        self._contents = ContentView()
+        self._messages = Messages()
 
     def print(self) -> None:
         story, case = self._shown.story, self._shown.filters.case
@@ -135,7 +135,7 @@ class StoryView:
         for at, entry in enumerate(story.timeline):
             if at or case:
                 say()
-            self._contents = ContentView()
+            self._messages = Messages()
             if isinstance(entry, Finding):
                 say(f"!! {mark_of([entry])}: {entry.message}", COLOURS[entry.verdict])
                 continue
@@ -223,15 +223,17 @@ class StoryView:
         is_file = any(file.event_id == record.event_id for file in step.files)
         if is_file or (content := self._shown.content(record)) is None:
             return
-        view = view_of(content, is_step=step.kind != "record")
+        is_signed, is_step = record.content_state == "matches", step.kind != "record"
+        hidden = () if self._unfolds else _CONFIGURATION
+        view = view_of(content, is_step, hidden, self._messages if is_signed else None)
         values: Sequence[Value] = [view._replace(label="content")]
-        if step.kind != "record" and view.kind == "object":
-            values = view.children if self._unfolds else _without_configuration(view)
-        colour = None
-        if record.content_state != "matches":
-            yield "!! what follows is not what was signed", (colour := "red")
+        if is_step and view.kind == "object":
+            values = view.children if self._unfolds else _with_one_input(view)
+        colour = None if is_signed else "red"
+        if not is_signed:
+            yield "!! what follows is not what was signed", colour
         for value in values:
-            yield from ((line, colour) for line in self._contents.lines(value))
+            yield from ((line, colour) for line in lines_of(value))
 
     def _loose(self, loose: LooseRecord) -> Iterator[Line]:
         step = loose.step
@@ -251,17 +253,18 @@ class StoryView:
             metadata = msgspec.json.encode(step.metadata)
             if self._shown.has_contents:
                 view = view_of(metadata, is_step=False)._replace(label="metadata")
-                yield from ((f"    {line}", None) for line in self._contents.lines(view))
+                yield from ((f"    {line}", None) for line in lines_of(view))
             else:
                 yield f"    metadata: {glance_at(metadata, is_step=False)}", None
         yield from ((f"    {text}", colour) for text, colour in self._details(step, step.records))
 
 
-def _without_configuration(content: Value) -> list[Value]:
-    """A tool's `input` is only the text of its `inputs`."""
-    has_inputs = any(each.label == "inputs" and each.kind != "null" for each in content.children)
-    hidden = (*_CONFIGURATION, "input" if has_inputs else "inputs")
-    return [each for each in content.children if each.label not in hidden]
+def _with_one_input(content: Value) -> list[Value]:
+    """A tool has its arguments as `inputs` if they have names, and as text in `input`."""
+    has_names = any(each.label == "inputs" and each.kind != "null" for each in content.children)
+    has_text = any(each.label == "input" for each in content.children)
+    repeated = ("input" if has_names else "inputs") if has_text else None
+    return [each for each in content.children if each.label != repeated]
 
 
 def _glances(step: Step) -> Iterator[tuple[str, str | None]]:

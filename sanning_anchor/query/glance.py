@@ -1,26 +1,50 @@
 """What a step was given, or gave, in one short line. `values` has the whole of it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
-from sanning_anchor.query.values import encodable, parse_exactly, parse_json_text, untagged
+import msgspec
+
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.canonical import check_size
+from sanning_anchor.query.values import Number, encodable, parse_exactly, parse_json_text, untagged
 
 WIDTH = 240
 _VALUE_WIDTH = 80
 _MAX_DEPTH = 6
+_ROLES = ("user", "assistant", "system", "developer", "tool")
+_OF_ANY_MESSAGE = frozenset(
+    ("role", "content", "parts", "tool_calls", "tool_call_id", "id", "type", "status", "state")
+)
+_decode = msgspec.json.Decoder(float_hook=Number).decode
 
 
-def glance_at(data: bytes, is_step: bool = True) -> str | None:
-    """A line on some JSON or text. It ends in an ellipsis if it was cut. None for other bytes."""
-    with suppress(ValueError):
-        value = parse_exactly(data)
-        return None if value is None else _cut(_line(value, is_step), WIDTH)
+def glance_at(data: bytes, is_step: bool = True, is_arguments: bool = False) -> str | None:
+    """A line on some JSON or text, which ends in an ellipsis if it was cut. None for other bytes.
+
+    Of a step's conversation or reply it tells only what was said last, unless it `is_arguments`.
+    """
+    with suppress(ValueError, RecursionError, DamagedError):
+        value = _parse_step(data) if is_step else parse_exactly(data)
+        line = _gist(value, 0) if is_step and not is_arguments else _plain(value, is_step)
+        return None if value is None else _cut(line, WIDTH)
     with suppress(UnicodeError):
         return _cut(data.decode(), WIDTH)
     return None
+
+
+def _parse_step(data: bytes) -> Any:
+    """An object of any class becomes its fields."""
+    check_size(data, "the content")
+    if b'"$py":"object"' not in data:
+        return _decode(data)
+    return json.loads(data, parse_float=Number, object_hook=_fields_of)
+
+
+def _fields_of(members: dict[str, Any]) -> Any:
+    return members.get("fields", members) if members.get("$py") == "object" else members
 
 
 def _cut(text: str, width: int) -> str:
@@ -33,109 +57,125 @@ def _cut(text: str, width: int) -> str:
     return (words if len(words) > width // 2 else line.rstrip("0123456789.,")) + "…"
 
 
-def _line(value: Any, is_step: bool, depth: int = 0) -> str:
-    value = untagged(value)[1] if _is_object(value) and is_step else value
-    if is_step and depth < _MAX_DEPTH and (gist := _gist(value, depth)) is not None:
-        return gist
-    if type(value) is str:
-        inner = parse_json_text(value)
-        return value if inner is None else _line(inner, False)
-    if isinstance(value, dict) and value and not (is_step and untagged(value)[0]):
-        return _joined(_members(value, is_step, 0))
-    return _short(value, is_step, 0)
-
-
-def _is_object(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() == {"$py", "class", "fields"}
-
-
-def _gist(value: Any, depth: int) -> str | None:
-    """What matters in the shapes that agents pass around. None for any other."""
+def _gist(value: Any, depth: int) -> str:
+    """What matters in the shapes that agents and providers pass around."""
 
     def of(inner: Any) -> str:
-        return _line(inner, True, depth + 1)
+        return _gist(inner, depth + 1)
 
-    match value:
+    match value if depth < _MAX_DEPTH else None:
         case {"generations": [[{"message": inner} | {"text": inner}, *_], *_]}:
             return of(inner)
-        case {"choices": [{"message": inner}, *_]}:
+        case {"choices": [{"message": inner}, *_], "model": _}:
             return of(inner)
-        case {"messages": [*_, last] | (str() as last), **more}:
-            others = {key: each for key, each in more.items() if each not in (None, [], {})}
-            return f"{of(last)}; {of(others)}" if others else of(last)
+        case {"output": [*blocks], "model": _, "usage": _}:
+            return _blocks(blocks)
+        case {"messages": said, **more} if type(said) is str or _is_conversation(said):
+            return _with_others(of(said) if said else "", more)
         case {"action_requests": [*requests], "review_configs": _}:
             return _joined(map(_call, requests))
         case {"graph": _, "update": update, "resume": resume, "goto": goto}:
             return of(resume if resume is not None else update if update is not None else goto)
-        case {"value": inner, "id": str(), **more} if more.keys() <= {"response_schema"}:
+        case [{"value": inner, "id": str(), **more}] if more.keys() <= {"response_schema"}:
             return of(inner)
-        case {"type": "Document", "page_content": str(text)}:
+        case [{"type": "Document", "page_content": str(text)}, *_]:
+            return f"{len(value):,} document(s), the first: {text}"
+        case [*_, ["user" | "human", str(text)]]:
             return text
-        case [{"type": "Document"} as first, *_]:
-            return f"{len(value):,} document(s), the first: {of(first)}"
         case [*_, last] if _is_message(last):
-            return of(last)
-        case [only] if isinstance(only, list) or _is_object(only):
+            return _message(last)
+        case [list(only)] | [{"graph": _, "goto": _} as only]:
             return of(only)
-        case ["user" | "human", str(text)]:
-            return text
-    return _message(value) if _is_message(value) else None
+    return _message(value) if _is_message(value) else _plain(value, has_tags=True)
+
+
+def _is_conversation(value: Any) -> bool:
+    match value:
+        case [] | [*_, ["user" | "human", str()]]:
+            return True
+    return _is_message(value[-1] if isinstance(value, list) else value)
 
 
 def _is_message(value: Any) -> bool:
     return (
         isinstance(value, dict)
-        and "content" in value
+        and ("content" in value or "parts" in value)
         and (value.keys() >= {"type", "additional_kwargs"} or value.get("role") in _ROLES)
     )
 
 
-_ROLES = ("user", "assistant", "system", "developer", "tool")
+def _with_others(gist: str, members: dict[str, Any]) -> str:
+    others = {key: each for key, each in members.items() if each not in (None, [], {})}
+    return "; ".join(filter(None, (gist, _joined(_members(others, True, 0)))))
 
 
 def _message(message: dict[str, Any]) -> str:
-    content, calls = message["content"], message.get("tool_calls")
+    content, calls = message.get("content", message.get("parts")), message.get("tool_calls")
+    calls = calls if isinstance(calls, list) else []
     if isinstance(content, list):
-        content = " ".join(map(_block, content[:WIDTH]))
-    said = "" if content is None else _line(content, False)
-    if not (calls and isinstance(calls, list)):
+        said = _blocks(content, with_calls=not calls)
+    else:
+        said = "" if content is None else _plain(content, has_tags=False)
+    said = _with_calls(said, calls)
+    if "additional_kwargs" in message:
         return said
-    return "; ".join(
-        filter(None, (_cut(said, _VALUE_WIDTH), f"calls {_joined(map(_call, calls))}"))
-    )
+    # It may be a user's own value that only looks like a message.
+    return _with_others(said, {key: message[key] for key in message if key not in _OF_ANY_MESSAGE})
 
 
-def _block(block: Any) -> str:
-    match block:
-        case str(text) | {"text": str(text)}:
-            return text
-        case {"type": "tool_use" | "tool_call" | "function_call"}:
-            return ""
-        case {"type": str(kind)}:
-            return f"[{kind}]"
-    return _short(block, True, 0)
+def _with_calls(said: str, calls: list[Any]) -> str:
+    if not calls:
+        return said
+    called = f"calls {_joined(map(_call, calls))}"
+    return f"{_cut(said, _VALUE_WIDTH)}; {called}" if said else called
+
+
+def _blocks(blocks: list[Any], with_calls: bool = True) -> str:
+    texts, calls = [], []
+    for block in blocks[:WIDTH]:
+        match block:
+            case str(text) | {"text": str(text)} | {"part_kind": str(), "content": str(text)}:
+                texts.append(text)
+            case {"type": "tool_use" | "tool_call" | "function_call"} | {"part_kind": "tool-call"}:
+                calls.append(block)
+            case {"type": str(kind)}:
+                texts.append(_message(block) if _is_message(block) else f"[{kind}]")
+            case _:
+                texts.append(_short(block, True, 0))
+    return _with_calls(" ".join(texts), calls if with_calls else [])
 
 
 def _call(call: Any) -> str:
     match call:
-        case {"name": str(name), "args": dict(arguments)}:
-            return f"{name}({_joined(_members(arguments, True, 0))})"
-        case {"function": {"name": str(name), "arguments": str(text)}}:
-            return f"{name}({_line(text, False)})"
+        case {"function": dict(function)}:
+            return _call(function)
+        case {"name": str(name)} | {"tool_name": str(name)}:
+            given = call.get("args") or call.get("arguments") or call.get("input")
+            return f"{name}({_plain(given, has_tags=True) if given else ''})"
     return _short(call, True, 0)
+
+
+def _plain(value: Any, has_tags: bool) -> str:
+    """Text as it is, and an object without its braces."""
+    if type(value) is str:
+        inner = parse_json_text(value)
+        return value if inner is None else _plain(inner, has_tags=False)
+    if isinstance(value, dict) and value and not (has_tags and "$py" in value):
+        return _joined(_members(value, has_tags, 0))
+    return _short(value, has_tags, 0)
 
 
 def _members(members: dict[str, Any], has_tags: bool, depth: int) -> Iterator[str]:
     return (f"{key}={_short(each, has_tags, depth + 1)}" for key, each in members.items())
 
 
-def _joined(parts: Iterator[str]) -> str:
+def _joined(parts: Iterable[str]) -> str:
     """Stops once there is more than a line can hold."""
     line = ""
-    for part in islice(parts, WIDTH):
-        line += f", {part}" if line else part
+    for part in parts:
         if len(line) > WIDTH:
             return f"{line}, …"
+        line += f", {part}" if line else part
     return line
 
 
@@ -144,13 +184,11 @@ def _short(value: Any, has_tags: bool, depth: int) -> str:
     if type(value) is str:
         return json.dumps(_cut(value, _VALUE_WIDTH), ensure_ascii=False)
     if not isinstance(value, dict | list):
-        return str(value) if isinstance(value, str) else json.dumps(value)
+        return str(value) if isinstance(value, Number) else json.dumps(value)
     if note and not value:
         return f"<{note}>"
     if depth > _MAX_DEPTH:
         return "…"
     if isinstance(value, list):
         return f"[{_joined(_short(each, has_tags, depth + 1) for each in value)}]"
-    if has_tags and _is_message(value):
-        return _short(_message(value), False, depth)
     return f"{{{_joined(_members(value, has_tags, depth))}}}"

@@ -17,6 +17,8 @@ from sanning_anchor.formats.steps import event_of
 Status = Literal["ok", "error", "paused", "handover", "control_flow", "open", "missing"]
 """`control_flow` is an exception that is no failure, pause or hand-over. `open` has no end."""
 
+LEFT_A_STREAM = ("GeneratorExit", "CancelledError")
+
 _NONE = msgspec.Raw()
 _GOTO = re.compile(r"goto=\[?(?:Send\(node=)?'([^']{1,128})'")
 
@@ -93,6 +95,11 @@ def as_read(checked: CheckedRecord) -> Record:
         case _:
             return record
     return msgspec.structs.replace(record, metadata=record.metadata | {"flow": flow})
+
+
+def pauses_in_format_1(checked: CheckedRecord, record: Record) -> bool:
+    """Format 1 signed the root as failed with `LEFT_A_STREAM` if its caller stopped at a pause."""
+    return record is not checked.record and record.text("flow", "kind") == "paused"
 
 
 def status_of(record: Record, event: str) -> Status:

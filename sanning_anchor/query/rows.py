@@ -14,7 +14,13 @@ from sanning_anchor.checks.findings import Verdict, worst
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.query.chains import Chain, Chains
 from sanning_anchor.query.json_text import as_json_value, as_python
-from sanning_anchor.query.record_facts import Status, as_read, json_of, members_of
+from sanning_anchor.query.record_facts import (
+    Status,
+    as_read,
+    json_of,
+    members_of,
+    pauses_in_format_1,
+)
 from sanning_anchor.query.scratch import Place, Scratch, compressed
 from sanning_anchor.query.step import Decided, Kind, Step, StepFile
 from sanning_anchor.query.verdicts import Verdicts
@@ -88,11 +94,12 @@ class _Unfinished(msgspec.Struct, gc=False):
     step: Step
     run_id: str | None
     contents: dict[str, bytes | Place]
+    pauses_in_format_1: bool
 
     @classmethod
     def of(cls, checked: CheckedRecord, with_contents: bool) -> "_Unfinished":
-        members = members_of(checked)
-        step = Step.of(checked, as_read(checked), members)
+        record, members = as_read(checked), members_of(checked)
+        step = Step.of(checked, record, members)
         contents: dict[str, bytes | None] = {}
         if checked.linkage is None:
             contents["metadata"] = msgspec.json.encode(step.metadata)
@@ -103,7 +110,8 @@ class _Unfinished(msgspec.Struct, gc=False):
         elif with_contents and step.end:
             outputs = json_of(members.outputs) or json_of(members.carried)
             contents = {"inputs": json_of(members.inputs), "outputs": outputs}
-        return cls(step, checked.run_id, {name: data for name, data in contents.items() if data})
+        present = {name: data for name, data in contents.items() if data}
+        return cls(step, checked.run_id, {**present}, pauses_in_format_1(checked, record))
 
     def merge(self, later: "_Unfinished") -> None:
         self.step.merge(later.step)
@@ -139,9 +147,11 @@ class _OpenSteps:
         self.by_id: dict[str | None, _Unfinished] = {}
         self.last_id: str | None = None
         """The step of the newest record. The records of its files may still follow."""
+        self._has_paused = False
 
     def add(self, unfinished: _Unfinished) -> None:
         self.last_id = unfinished.step.run_id
+        self._has_paused |= unfinished.pauses_in_format_1
         if (known := self.by_id.setdefault(self.last_id, unfinished)) is not unfinished:
             known.merge(unfinished)
 
@@ -149,6 +159,7 @@ class _OpenSteps:
         for unfinished in later.by_id.values():
             self.add(unfinished)
         self.last_id = later.last_id
+        self._has_paused |= later._has_paused
 
     def take_finished(self, step_ids: Iterable[str | None], is_closed: bool) -> list[_Unfinished]:
         """The root waits for the closing record, which is one of its own."""
@@ -157,6 +168,8 @@ class _OpenSteps:
             each = self.by_id.get(step_id)
             if each and each.step.start and each.step.end:
                 is_root = step_id == each.run_id
+                if is_root and self._has_paused:
+                    each.step.take_leaving_as_pause()
                 if is_closed if is_root else step_id != self.last_id:
                     finished.append(self.by_id.pop(step_id))
         return finished

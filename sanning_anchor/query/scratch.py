@@ -17,7 +17,8 @@ class Place(NamedTuple):
 
 
 def compressed(data: bytes) -> bytes:
-    return zstandard.compress(data, 1)
+    # A copy, since zstandard's own result keeps a buffer of the size of `data`.
+    return memoryview(zstandard.compress(data, 1)).tobytes()
 
 
 class Scratch:

@@ -9,7 +9,14 @@ from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.formats import facts
 from sanning_anchor.formats.record import Record
 from sanning_anchor.formats.steps import ANY_CODE, decisions_of, event_of
-from sanning_anchor.query.record_facts import Members, Status, json_of, loaded, status_of
+from sanning_anchor.query.record_facts import (
+    LEFT_A_STREAM,
+    Members,
+    Status,
+    json_of,
+    loaded,
+    status_of,
+)
 from sanning_anchor.query.times import seconds_between
 
 Kind = Literal["chain", "model", "tool", "retriever", "record", "absence"]
@@ -223,6 +230,11 @@ class Step(msgspec.Struct, gc=False):
             if self.kind == "model":
                 self.model = later.model or self.model
                 self._take_usage(later)
+
+    def take_leaving_as_pause(self) -> None:
+        """For the root of a run that `pauses_in_format_1`."""
+        if (self.error or "").startswith(LEFT_A_STREAM):
+            self.status, self.error = "paused", None
 
     @property
     def seconds(self) -> float | None:

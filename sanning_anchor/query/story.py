@@ -127,7 +127,7 @@ class _RunSoFar:
         record, members = as_read(checked), members_of(checked)
         step = Step.of(checked, record, members)
         if step.start and (given := members.given):
-            step.given = glance_at(given)
+            step.given = glance_at(given, is_arguments=step.kind == "tool")
         if step.end and (result := json_of(members.outputs) or json_of(members.carried)):
             # The state after a review may still hold the call as it was proposed.
             step.result = None if step.decisions and not step.is_of_own_code else glance_at(result)
@@ -201,6 +201,8 @@ class Gathering:
                 )
         for run, each in gathered.items():
             run.steps = as_tree(run.summary.run_id, each.steps, run.summary.status != "open")
+            if run.summary.ending == "paused":
+                run.steps[0].take_leaving_as_pause()
         for loose in self._loose:
             loose.verdict = worst((verdicts.of(None, loose.key), loose.step.verdict))
         doubts = [each for each in verification.findings if each.start or each.end]

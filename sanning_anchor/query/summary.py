@@ -11,7 +11,13 @@ from sanning_anchor.formats import facts
 from sanning_anchor.formats.record import Record
 from sanning_anchor.formats.steps import Linkage, decisions_of, event_of
 from sanning_anchor.query.chains import Chains
-from sanning_anchor.query.record_facts import as_read, needs_content, status_of
+from sanning_anchor.query.record_facts import (
+    LEFT_A_STREAM,
+    as_read,
+    needs_content,
+    pauses_in_format_1,
+    status_of,
+)
 from sanning_anchor.query.times import seconds_between
 from sanning_anchor.query.verdicts import Verdicts
 from sanning_anchor.verifier.examination import Examination
@@ -19,7 +25,6 @@ from sanning_anchor.verifier.examination import Examination
 _FIRST_KNOWN = ("run_id", "agent_id", "environment", "case_id", "actor", "thread_id", "name")
 _NOTABLE = frozenset(("flow", "error"))
 _PAUSED = ("unknown", "interrupted")
-_LEFT_A_STREAM = ("GeneratorExit", "CancelledError")
 
 
 class RunSummary(msgspec.Struct, gc=False):
@@ -126,6 +131,7 @@ class Totals:
             run.files += 1
         elif event.endswith(("_end", "_error")):
             self._add_end(linkage, event, record)
+            self._has_paused |= pauses_in_format_1(checked, record)
         if event.startswith(("llm", "chat")):
             run.models = _union(run.models, facts.models_of(record))
         elif event.startswith("tool") and (tool := facts.tool_of(record)):
@@ -133,7 +139,6 @@ class Totals:
 
     def _add_end(self, linkage: Linkage, event: str, record: Record) -> None:
         status = status_of(record, event)
-        self._has_paused |= status == "paused"
         if status == "error":
             self._failed[linkage.run_id] = linkage.parent_run_id
         if event.startswith("llm"):
@@ -160,6 +165,9 @@ class Totals:
 
     def summary(self) -> RunSummary:
         run, calls = self._run, self._calls.values()
+        if self._has_paused and run.reason in LEFT_A_STREAM:
+            run.status, run.reason = _PAUSED
+            self._failed.pop(run.run_id, None)
         run.holes = max(self._length - run.records, 0)
         run.errors = len(self._failed.keys() - self._failed.values())
         run.cache_hits = sum(call.cached for call in calls)
@@ -167,9 +175,6 @@ class Totals:
             paid = [call for call in calls if not call.cached]
             run.input_tokens = _sum([(call.input_tokens, call.failed) for call in paid])
             run.output_tokens = _sum([(call.output_tokens, call.failed) for call in paid])
-        # Format 1 signed a run as failed if its caller left the stream at a pause.
-        if self._has_paused and run.reason in _LEFT_A_STREAM:
-            run.status, run.reason = _PAUSED
         return run
 
 

@@ -1,15 +1,19 @@
 """A content as people read it: a tree in which every value appears exactly."""
 
+import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
+
+import orjson
 
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.canonical import check_size
 
 TAG = "$py"
 _NUMBER_TAGS = ("int", "decimal", "float", "fraction", "complex")
+_OF_A_MESSAGE = frozenset(("role", "additional_kwargs", "call_id"))
 _MAX_DEPTH = 160
 
 
@@ -24,12 +28,37 @@ class Value(NamedTuple):
 
     label: str
     """Its key, or its place in a list, from 1. Empty for the whole content."""
-    kind: Literal["text", "number", "boolean", "null", "list", "object", "binary"]
+    kind: Literal["text", "number", "boolean", "null", "list", "object", "binary", "repeat"]
     text: str = ""
     """The exact value. Empty for a list or an object, and hex digits for `binary`."""
     note: str | None = None
     """What it was before it became JSON, such as `decimal`, a class's name or `JSON text`."""
     children: tuple["Value", ...] = ()
+    message: int | None = None
+    """Its number, if it is a message that `Messages` counts. A `repeat` has only this."""
+
+
+class Messages:
+    """Numbers the messages of a run, so that one which each step repeats is viewed only once."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[bytes, int] = {}
+
+    def number_of(self, item: Any) -> tuple[int | None, bool]:
+        """The number of a list's item, or None if it is no message, and whether it is new."""
+        if type(item) is not dict or _OF_A_MESSAGE.isdisjoint(item):
+            return None, True
+        try:
+            exact = orjson.dumps(item, _digits, orjson.OPT_PASSTHROUGH_SUBCLASS)
+        except TypeError:
+            return None, True
+        digest, count = hashlib.sha256(exact).digest(), len(self._numbers)
+        number = self._numbers.setdefault(digest, count + 1)
+        return number, number > count
+
+
+def _digits(number: Number) -> orjson.Fragment:
+    return orjson.Fragment(number.encode())
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -81,33 +110,49 @@ def untagged(value: Any) -> tuple[str | None, Any]:
     return tag, rest
 
 
-def view_of(content: bytes, is_step: bool) -> Value:
-    """The readable view of a record's content. That of a step is without its random `salt`."""
+def view_of(
+    content: bytes, is_step: bool, without: Collection[str] = (), seen: Messages | None = None
+) -> Value:
+    """The readable view of a record's content.
+
+    That of a step lacks its random `salt` and the members in `without`, and has a `repeat` in place
+    of each message that was `seen` before.
+    """
     with suppress(ValueError, RecursionError):
         parsed = parse_exactly(content)
-        if is_step and isinstance(parsed, dict):
-            parsed.pop("salt", None)
-        return _view("", parsed, is_step, 0)
+        if not is_step:
+            return _view("", parsed, False, None, 0)
+        for name in ("salt", *without) if isinstance(parsed, dict) else ():
+            parsed.pop(name, None)
+        return _view("", parsed, True, seen, 0)
     try:
         return Value("", "text", content.decode())
     except UnicodeError:
         return Value("", "binary", content.hex())
 
 
-def _view(label: str, value: Any, has_tags: bool, depth: int) -> Value:
+def _view(label: str, value: Any, has_tags: bool, seen: Messages | None, depth: int) -> Value:
     if depth > _MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     note, value = untagged(value) if has_tags else (None, value)
     if type(value) is str and (inner := parse_json_text(value)):
         with suppress(ValueError):
-            return _view(label, inner, False, depth + 1)._replace(note="JSON text")
-    if isinstance(value, dict | list):
-        members: Iterable[tuple[object, Any]]
-        members = value.items() if isinstance(value, dict) else enumerate(value, 1)
-        children = tuple(
-            [_view(encodable(str(key)), each, has_tags, depth + 1) for key, each in members]
-        )
-        return Value(label, "object" if isinstance(value, dict) else "list", "", note, children)
+            return _view(label, inner, False, None, depth + 1)._replace(note="JSON text")
+    if isinstance(value, dict):
+        children = [
+            _view(encodable(key), each, has_tags, seen, depth + 1) for key, each in value.items()
+        ]
+        return Value(label, "object", "", note, tuple(children))
+    if isinstance(value, list):
+        children = []
+        for place, each in enumerate(value, 1):
+            number, is_new = seen.number_of(each) if seen else (None, True)
+            if is_new:
+                item = _view(str(place), each, has_tags, seen, depth + 1)._replace(message=number)
+            else:
+                item = Value(str(place), "repeat", message=number)
+            children.append(item)
+        return Value(label, "list", "", note, tuple(children))
     if type(value) is str:
         return Value(label, "text", encodable(value), note)
     if value is None or isinstance(value, bool):

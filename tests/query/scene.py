@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 
+from click.testing import CliRunner
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
@@ -18,6 +19,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 
 from sanning_anchor import current_reference, recording, step
+from sanning_anchor.cli import commands
 from tests.support.agents import Scripted, agent_with
 from tests.support.trail import anchorer_on
 
@@ -125,3 +127,11 @@ def record_claim(store):
             agent_with(lambda key: 1 / 0).invoke({"messages": "Divide."})
     runs = (each.results[0].run_id for each in (proposal, approval, payment))
     return Claim(store, *runs, note.event_id)
+
+
+def printed(*arguments):
+    """The exit code and the output of a command, run in this process."""
+    done = CliRunner().invoke(
+        commands, list(map(str, arguments)), standalone_mode=False, catch_exceptions=False
+    )
+    return done.return_value, done.output

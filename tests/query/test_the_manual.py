@@ -1,0 +1,20 @@
+"""Runs the examples of docs/reading.md, and compares what it shows with what is printed."""
+
+import re
+
+from sanning_anchor import StepRow
+from tests.audit.test_audit_pages import DOCS, follow
+
+PAGE = DOCS / "reading.md"
+
+
+def test_the_examples_run_and_print_what_the_page_shows(tmp_path):
+    done = follow(PAGE, tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (story,) = re.findall(r"```text\n(.*?)```", PAGE.read_text(), re.S)
+    assert re.search(re.escape(story).replace("…", ".+"), done.stdout), done.stdout
+
+
+def test_the_page_has_every_column():
+    described = re.findall(r"^\| (`.*?) \|", PAGE.read_text().partition("| column |")[2], re.M)
+    assert set(re.findall(r"\w+", " ".join(described))) == set(StepRow.__struct_fields__)
