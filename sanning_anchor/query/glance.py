@@ -104,7 +104,7 @@ def _is_message(value: Any) -> bool:
     )
 
 
-def _with_others(gist: str, members: dict[str, Any]) -> str:
+def _with_others(gist: str, members: dict[Any, Any]) -> str:
     others = {key: each for key, each in members.items() if each not in (None, [], {})}
     return "; ".join(filter(None, (gist, _joined(_members(others, True, 0)))))
 
