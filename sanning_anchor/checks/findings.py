@@ -1,6 +1,6 @@
 """What a check finds, and the verdict that follows from it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -94,7 +94,7 @@ class Findings:
 
     def __init__(self) -> None:
         self._kept: dict[tuple[str, str, str | None], Finding] = {}
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = defaultdict(int)
         self._overflowed: set[str] = set()
         self._only_run: dict[str, str | None] = {}
         """For a message that names no run: the one run that it concerns, or None if it is more."""

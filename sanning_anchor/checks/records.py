@@ -112,10 +112,10 @@ class RecordRules:
             faults.append(fault)
         if not linkage and record.context.chain_key is None and record.previous_hash != GENESIS:
             faults.append(("broken_link", "it is on no chain, yet points at an earlier record"))
-        found = [
-            Finding(kind, f"{part.place_of(position)}: {text}", parsed.run_id, envelope.event_id)
-            for kind, text in faults
-        ]
+        found = []
+        for kind, text in faults:
+            message = f"{part.place_of(position)}: {text}"
+            found.append(Finding(kind, message, parsed.run_id, envelope.event_id))
         # These name no record, so that a wrong key or environment is one finding, not thousands.
         if objection := self.trust.objection(author.key, author.agent_id, envelope.signed_at):
             found.append(Finding("untrusted_key", objection))
@@ -157,14 +157,14 @@ class RecordRules:
     ) -> tuple[Author, list[tuple[str, str]]]:
         envelope, faults = parsed.envelope, []
         key, time = envelope.public_key.lower(), envelope.signed_at
-        author = Author(key, parsed.record.subject.agent_id, envelope.environment)
+        author = key, parsed.record.subject.agent_id, envelope.environment
         if self.checks_signatures and not is_signed(
             bytes.fromhex(key), parsed.message, bytes.fromhex(envelope.signature)
         ):
             faults.append(("bad_signature", signature_failure(key)))
         over = checked or self.delegations.get(key)
         if over is None:
-            return author, faults
+            return Author(*author), faults
         checkpoint = over.checkpoint
         start, end = checkpoint.interval_start, checkpoint.interval_end
         if checked is None and checkpoint.lease:
@@ -173,7 +173,7 @@ class RecordRules:
         if author == signed_as and start <= time <= end:
             return over.author, faults
         faults.append(("altered", "its key, agent, environment or time is not its checkpoint's"))
-        return author, faults
+        return Author(*author), faults
 
 
 def _missing_key(parsed: Parsed) -> Finding:

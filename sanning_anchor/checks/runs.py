@@ -21,7 +21,7 @@ _DIGEST_BYTES = 12
 _CHANGED_AUTHOR = "has another key, agent or environment than the record before it"
 
 
-class Fragment(msgspec.Struct):
+class Fragment(msgspec.Struct, gc=False):
     """Consecutive records of one run."""
 
     start: _Joint
@@ -96,16 +96,15 @@ class Runs:
             self._findings.add("damaged", str(error), linkage.root_run_id, envelope.event_id)
             return
         writer = checked.checkpoint.checkpoint.writer if checked.checkpoint else None
+        run_id, event_id, payload_hash = (
+            linkage.root_run_id,
+            envelope.event_id,
+            envelope.payload_hash,
+        )
+        start = run_id, linkage.seq, linkage.prev_event_id, record.previous_hash
+        closings = [(linkage.seq, closing)] if closing else []
         self.join(
-            Fragment(
-                (linkage.root_run_id, linkage.seq, linkage.prev_event_id, record.previous_hash),
-                [envelope.event_id],
-                envelope.payload_hash,
-                checked.author,
-                writer,
-                writer,
-                [(linkage.seq, closing)] if closing else [],
-            )
+            Fragment(start, [event_id], payload_hash, checked.author, writer, writer, closings)
         )
 
     def merge(self, other: "Runs") -> None:
@@ -126,22 +125,21 @@ class Runs:
                 del fragments[joint]
 
     def join(self, fragment: Fragment) -> None:
-        if before := self._by_end.pop(fragment.start, None):
-            self._by_start.pop(before.start, None)
-            fragment = self._extend(before, fragment)
         end = fragment.end
-        if after := self._by_start.pop(end, None):
+        if before := self._by_end.pop(fragment.start, None):
+            fragment = self._extend(before, fragment)
+        if self._by_start and (after := self._by_start.pop(end, None)):
             end = after.end
             self._by_end.pop(end, None)
             self._extend(fragment, after)
-        if fragment.first == 0 and fragment.closings:
+        if fragment.closings and fragment.first == 0:
             for finding in _check_ends([fragment]):
                 self._findings.keep(finding)
             self._closed += _digest(fragment.run_id) + _digest(end) + _digest(fragment.author)
             self.count += 1
             return
         self._by_end[end] = fragment
-        if fragment.first:
+        if fragment.start[1]:
             self._by_start[fragment.start] = fragment
 
     def _extend(self, fragment: Fragment, following: Fragment) -> Fragment:

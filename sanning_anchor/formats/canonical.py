@@ -81,13 +81,14 @@ def _refuse_constant(name: str) -> None:
 
 def check_size(data: bytes, what: str) -> None:
     """Refuses JSON of too many values. Parsed, tiny values take thirty times their size."""
-    if len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise DamagedError(f"{what} has more than {MAX_VALUES:,} values")
 
 
 def parse(data: bytes, what: str) -> Any:
     """Strict JSON. A repeated key is refused, since two readers could see two values."""
-    check_size(data, what)
+    if len(data) > MAX_VALUES:
+        check_size(data, what)
     try:
         value = orjson.loads(data)
         if orjson.dumps(value) == data:

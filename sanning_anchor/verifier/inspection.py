@@ -49,7 +49,10 @@ class Tally:
         time = checked.envelope.signed_at
         self.records += 1
         self.without_checkpoint += checked.checkpoint is None
-        self.start, self.end = min(self.start, time), max(self.end, time)
+        if time < self.start:
+            self.start = time
+        if time > self.end:
+            self.end = time
         self.authors.add(checked.author)
         if checked.findings and any(each.kind == "untrusted_key" for each in checked.findings):
             self.distrusted.add(checked.author)
