@@ -1,14 +1,15 @@
 """`runs` and `show`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Unpack
 
 from sanning_anchor.checks.findings import Finding
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import DamagedError, NoMatchError, UsageError
 from sanning_anchor.plugins.protocols import Depth
-from sanning_anchor.query.scratch import Place, Scratch, compressed
+from sanning_anchor.query.scratch import Place, Scratch
 from sanning_anchor.query.step import RecordRef
 from sanning_anchor.query.story import Gathering, Run, Story
 from sanning_anchor.query.summary import RunSummary, Summaries
@@ -53,26 +54,23 @@ class RunList(Answer):
         return {**super().as_json(), "runs": [run.as_json() for run in self.runs]}
 
 
-class _Contents:
-    """The contents that were checked, on disk."""
+_ContentKey = tuple[str, str, str]
 
-    def __init__(self) -> None:
-        self._scratch = Scratch()
-        self._places: dict[tuple[str, str, str], Place] = {}
 
-    def add(self, checked: CheckedRecord) -> None:
-        if checked.content is not None:
-            place = self._scratch.put(compressed(checked.content))
-            self._places[self._key(RecordRef.of(checked))] = place
+def _key_of(record: RecordRef) -> _ContentKey:
+    """Not the event id alone, which a forged record can share with a real one."""
+    return record.event_id, record.content_hash, record.content_state
 
-    def get(self, record: RecordRef) -> bytes | None:
-        place = self._places.get(self._key(record))
-        return None if place is None else self._scratch.get(place)
 
-    @staticmethod
-    def _key(record: RecordRef) -> tuple[str, str, str]:
-        """Not the event id alone, which a forged record can share with a real one."""
-        return record.event_id, record.content_hash, record.content_state
+def _gather(
+    scratch: Scratch | None, records: Iterable[CheckedRecord]
+) -> tuple[Gathering, dict[_ContentKey, Place]]:
+    gathering, places = Gathering(), {}
+    for checked in records:
+        gathering.add(checked)
+        if scratch and checked.content is not None:
+            places[_key_of(RecordRef.of(checked))] = scratch.put(checked.content)
+    return gathering, places
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,8 @@ class ShownRun(Answer):
 
     story: Story
     filters: Filters
-    _contents: _Contents | None = field(default=None, repr=False)
+    _scratch: Scratch | None = field(repr=False)
+    _places: dict[_ContentKey, Place] = field(repr=False)
 
     @property
     def run(self) -> Run:
@@ -92,7 +91,7 @@ class ShownRun(Answer):
 
     @property
     def has_contents(self) -> bool:
-        return self._contents is not None
+        return self._scratch is not None
 
     def content(self, record: RecordRef) -> bytes | None:
         """The very bytes that were checked. For None, the record's `content_state` says why.
@@ -100,9 +99,10 @@ class ShownRun(Answer):
         Raises:
             UsageError: `show` was not given `contents=True`.
         """
-        if self._contents is None:
+        if self._scratch is None:
             raise UsageError("contents were not kept; give show() contents=True")
-        return self._contents.get(record)
+        place = self._places.get(_key_of(record))
+        return None if place is None else self._scratch.get(place)
 
     def as_json(self) -> dict[str, Any]:
         """`run` is the first of `runs`, and is there only if a run was asked for."""
@@ -176,7 +176,7 @@ def show(
     Args:
         run: A run's id, or a prefix of only one.
         filters: Narrow it further. A thread or an actor may stand in place of a run or a case.
-        contents: Keeps the contents in a temporary file, for the result's `content`.
+        contents: Keeps the contents in a temporary folder, for the result's `content`.
         keys: With keys the story is verified. Without, only hashes are checked.
         options: As for `verify`.
 
@@ -191,27 +191,22 @@ def show(
     if not filters.picks_runs:
         raise UsageError("say what to show: a run's id, or --case")
     nothing = f"no run starts with {filters.run}" if filters.run else "no record matches"
-    gathering, kept = Gathering(), _Contents() if contents else None
+    gathering, scratch = Gathering(), Scratch() if contents else None
+    places: dict[_ContentKey, Place] = {}
 
-    def gather_here(records: Iterator[CheckedRecord]) -> None:
-        assert kept is not None
-        for checked in records:
-            gathering.add(checked)
-            kept.add(checked)
+    def take(gathered: tuple[Gathering, dict[_ContentKey, Place]]) -> None:
+        gathering.merge(gathered[0])
+        places.update(gathered[1])
 
     try:
-        if contents:
-            here = replace(request, spread=replace(request.spread, executor=None))
-            examined = examine(trail, here, gather_here)
-        else:
-            examined = examine(trail, request, Gathering.of, gathering.merge)
+        examined = examine(trail, request, partial(_gather, scratch), take)
     except NoMatchError:
         raise NoMatchError(nothing) from None
     story = gathering.story(examined)
     findings, verification = _standing(request, examined)
     if not (story.runs or story.loose or verification):
         raise DamagedError(f"{nothing}, but {findings[0].message}")
-    return ShownRun(findings, verification, story, filters, kept)
+    return ShownRun(findings, verification, story, filters, scratch, places)
 
 
 def _narrowed(filters: Filters, **given: Any) -> Filters:

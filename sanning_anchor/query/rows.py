@@ -1,10 +1,9 @@
 """`steps`: every step and loose record as a row, in flat memory.
 
-A run's verdict is known only once the whole trail is read. Rows wait for it in a `Scratch` file.
+A run's verdict is known only once the whole trail is read. Rows wait for it in a `Scratch` folder.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -21,7 +20,7 @@ from sanning_anchor.query.record_facts import (
     members_of,
     pauses_in_format_1,
 )
-from sanning_anchor.query.scratch import Place, Scratch, compressed
+from sanning_anchor.query.scratch import Place, Scratch
 from sanning_anchor.query.step import Decided, Kind, Step, StepFile
 from sanning_anchor.query.verdicts import Verdicts
 from sanning_anchor.storage.opening import StoreLike
@@ -117,7 +116,7 @@ class _Unfinished(msgspec.Struct, gc=False):
         self.step.merge(later.step)
         self.contents |= later.contents
 
-    def row(self, scratch: Scratch | None) -> StepRow:
+    def row(self, scratch: Scratch) -> StepRow:
         """Its verdict is that of its own records, so far."""
         step = self.step
         findings = step.findings
@@ -133,7 +132,7 @@ class _Unfinished(msgspec.Struct, gc=False):
             **{name: getattr(step, name) for name in _FROM_THE_STEP},
         )
         for name, data in self.contents.items():
-            setattr(row, name, scratch.get(data) if scratch and isinstance(data, Place) else data)
+            setattr(row, name, scratch.get(data) if isinstance(data, Place) else data)
         return row
 
 
@@ -175,15 +174,15 @@ class _OpenSteps:
         return finished
 
 
-@dataclass
 class _Rows:
-    """What one task makes: finished rows in compressed chunks, and the steps that are not."""
+    """Finished rows, in chunks on disk, and the steps that are not finished."""
 
-    chunks: list[bytes] = field(default_factory=list)
-    chains: Chains[_OpenSteps] = field(default_factory=lambda: Chains(_OpenSteps))
-    scratch: Scratch | None = None
-    _waiting: list[StepRow] = field(default_factory=list)
-    _size: int = 0
+    def __init__(self, scratch: Scratch) -> None:
+        self.scratch = scratch
+        self.chunks: list[Place] = []
+        self.chains = Chains(_OpenSteps)
+        self._waiting: list[StepRow] = []
+        self._size = 0
 
     def finish(self, steps: Iterable[_Unfinished]) -> None:
         for each in steps:
@@ -195,27 +194,39 @@ class _Rows:
 
     def end_chunk(self) -> None:
         if self._waiting:
-            self.chunks.append(compressed(_encode(self._waiting)))
+            self.chunks.append(self.scratch.put(_encode(self._waiting)))
         self._waiting, self._size = [], 0
 
     def settle(self, chain: Chain[_OpenSteps]) -> None:
-        """Finishes the steps of a chain that can be, and forgets a run that is over."""
+        """Finishes what steps it can, and moves the contents of the others to the disk."""
         self.finish(chain.kept.take_finished(list(chain.kept.by_id), chain.is_closed))
         if chain.is_whole and not chain.kept.by_id:
             self.chains.drop(chain)
+        for each in chain.kept.by_id.values():
+            for name, data in each.contents.items():
+                if isinstance(data, bytes):
+                    each.contents[name] = self.scratch.put(data)
+
+    def merge(self, later: "_Rows") -> None:
+        self.chunks += later.chunks
+        for chain in later.chains:
+            self.settle(self.chains.join(chain))
 
 
-def _digest(with_contents: bool, records: Iterable[CheckedRecord]) -> _Rows:
-    rows = _Rows()
+def _digest(scratch: Scratch, with_contents: bool, records: Iterable[CheckedRecord]) -> _Rows:
+    rows = _Rows(scratch)
     for checked in records:
         unfinished = _Unfinished.of(checked, with_contents)
         if checked.linkage is None:
             rows.finish([unfinished])
             continue
-        steps = rows.chains.place(checked).kept
+        steps = (chain := rows.chains.place(checked)).kept
         before = steps.last_id
         steps.add(unfinished)
-        rows.finish(steps.take_finished([before], is_closed=False))
+        if chain.is_closed:
+            rows.settle(chain)
+        else:
+            rows.finish(steps.take_finished([before], is_closed=False))
     for chain in rows.chains:
         rows.settle(chain)
     rows.end_chunk()
@@ -227,32 +238,14 @@ class CheckedRows:
 
     def __init__(self, trail: StoreLike, request: Request, with_contents: bool) -> None:
         self._scratch = Scratch()
-        self._places: list[Place] = []
-        self._joined = _Rows(scratch=self._scratch)
         # Whole batches are checked, so they bring records from just outside the period.
         self._period = None if request.needs_search else request.selection
-        examined = examine(trail, request, partial(_digest, with_contents), self._take)
-        self.verification = examined.verification
-        for steps in self._joined.chains.runs():
-            for each in steps.by_id.values():
-                self._joined.finish([each])
-                self._keep(self._joined)
-        self._joined.end_chunk()
-        self._keep(self._joined)
-
-    def _take(self, rows: _Rows) -> None:
-        self._keep(rows)
-        for piece in rows.chains:
-            self._joined.settle(chain := self._joined.chains.join(piece))
-            self._keep(self._joined)
-            for each in chain.kept.by_id.values():
-                for name, data in each.contents.items():
-                    if isinstance(data, bytes):
-                        each.contents[name] = self._scratch.put(compressed(data))
-
-    def _keep(self, rows: _Rows) -> None:
-        self._places += map(self._scratch.put, rows.chunks)
-        rows.chunks.clear()
+        rows, digest = _Rows(self._scratch), partial(_digest, self._scratch, with_contents)
+        self.verification = examine(trail, request, digest, rows.merge).verification
+        for steps in rows.chains.runs():
+            rows.finish(steps.by_id.values())
+        rows.end_chunk()
+        self._places = rows.chunks
 
     def chunks(self) -> Iterator[list[StepRow]]:
         verdicts, period = Verdicts(self.verification), self._period
@@ -295,7 +288,7 @@ class Steps(Iterator[StepRow]):
         return msgspec.structs.replace(row, **parsed)
 
     def close(self) -> None:
-        """Frees the temporary file before the last row is read."""
+        """Frees the temporary folder before the last row is read."""
         self._rows.close()
         self._checked.close()
 

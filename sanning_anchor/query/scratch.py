@@ -1,56 +1,65 @@
 """Keeps checked bytes on disk until their verdict is known, so that memory stays flat."""
 
 import os
+import shutil
 import tempfile
+import threading
 import weakref
 from typing import NamedTuple
 
 import zstandard
+from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from sanning_anchor.errors import UsageError
 
 
 class Place(NamedTuple):
+    file: str
     offset: int
     length: int
-
-
-def compressed(data: bytes) -> bytes:
-    # A copy, since zstandard's own result keeps a buffer of the size of `data`.
-    return memoryview(zstandard.compress(data, 1)).tobytes()
+    nonce: bytes
 
 
 class Scratch:
-    """A temporary file with no name.
+    """A temporary folder that worker processes can write to as well, if it is pickled for them.
 
-    Its key is only in memory, so nobody can alter it, and no erasable content stays on the disk.
+    Its key is only in memory, so nobody can alter what it holds, and no erasable content stays on
+    the disk. It is removed at `close`, or once the original is no longer used.
     """
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.close = weakref.finalize(self, self._file.close)
-        self._cipher = AESGCM(os.urandom(32))
-        self._length = 0
+        self._folder, self._key = tempfile.mkdtemp(prefix="sanning-anchor-"), os.urandom(32)
+        self.close = weakref.finalize(self, _remove, self._folder, os.getpid())
 
-    def put(self, packed: bytes) -> Place:
-        """Keeps bytes that `compressed` gave. Raises `UsageError` if the disk is full."""
-        sealed = self._cipher.encrypt(self._length.to_bytes(12), packed, None)
-        place = Place(self._length, len(sealed))
+    def __getstate__(self) -> dict[str, object]:
+        return {"_folder": self._folder, "_key": self._key}
+
+    def put(self, data: bytes) -> Place:
+        """Raises `UsageError` if the disk is full, or this is another machine."""
+        name, nonce = f"{os.getpid()}-{threading.get_ident()}", os.urandom(12)
+        sealed = AESGCM(self._key).encrypt(nonce, zstandard.compress(data, 1), None)
         try:
-            self._file.seek(place.offset)
-            self._file.write(sealed)
-            self._file.flush()
+            with open(os.path.join(self._folder, name), "ab") as file:
+                return Place(name, file.tell(), file.write(sealed), nonce)
         except OSError as error:
             raise UsageError(
-                f"cannot write to {tempfile.gettempdir()}: {error.strerror}; "
-                "set TMPDIR to a folder with more room"
+                f"cannot write to {self._folder}: {error.strerror}; "
+                "set TMPDIR to a folder that has room and that all workers share"
             ) from None
-        self._length += place.length
-        return place
 
     def get(self, place: Place) -> bytes:
-        """The bytes, as they were before they were compressed."""
-        self._file.seek(place.offset)
-        sealed = self._file.read(place.length)
-        return zstandard.decompress(self._cipher.decrypt(place.offset.to_bytes(12), sealed, None))
+        """Raises `UsageError` if the bytes are not those that were put."""
+        try:
+            with open(os.path.join(self._folder, place.file), "rb") as file:
+                file.seek(place.offset)
+                packed = AESGCM(self._key).decrypt(place.nonce, file.read(place.length), None)
+        except (OSError, InvalidTag):
+            raise UsageError(f"the temporary folder {self._folder} was changed") from None
+        return zstandard.decompress(packed)
+
+
+def _remove(folder: str, owner: int) -> None:
+    """A forked child that exits leaves it to its parent."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -2,13 +2,16 @@
 
 import json
 import sys
+import tempfile
 import tracemalloc
 from decimal import Decimal
 from importlib.util import find_spec
 
 import duckdb
+import loky
 import pandas as pd
 import pytest
+import zstandard
 
 from sanning_anchor import Filters, UsageError, recording, step, steps, table, verify
 from tests.audit.scenes import OTHER_KEY, Run, a_moment
@@ -126,3 +129,17 @@ def test_a_long_run_is_streamed_and_never_held(tmp_path):
     finally:
         tracemalloc.stop()
     assert total == 300 * len(page) > 3 * added
+
+
+def test_rows_wait_encrypted_where_worker_processes_can_put_them(claim, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with loky.ProcessPoolExecutor(1) as workers:
+        waiting, swapped = (steps(claim.store, KEY, executor=workers) for _ in range(2))
+    assert len(list(waiting)) == len(list(steps(claim.store, KEY))) > 50
+    (folder,) = tmp_path.glob("sanning-anchor-*")
+    for file in folder.iterdir():
+        assert zstandard.FRAME_HEADER not in file.read_bytes()[:4]
+        file.write_bytes(file.read_bytes()[::-1])
+    with swapped, pytest.raises(UsageError, match="was changed"):
+        next(swapped)
+    assert not folder.exists()
