@@ -30,8 +30,13 @@ def windowed_map(
             future.cancel()
 
 
-def prefetch(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, on threads once reads turn out to wait. On a local disk threads only cost."""
+def prefetch(
+    read: Callable[[T], R], items: Iterable[T], is_large: Callable[[R], bool] = lambda _: False
+) -> Iterator[R]:
+    """`map`, on threads once reads turn out to wait. On a local disk threads only cost.
+
+    Large results are read one at a time, since each thread would hold one in memory.
+    """
     remaining = iter(items)
     slow_in_a_row = 0
     for item in remaining:
@@ -39,7 +44,25 @@ def prefetch(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         result = read(item)
         waited = time.perf_counter() - started - (time.thread_time() - computing)
         yield result
-        slow_in_a_row = slow_in_a_row + 1 if waited > _WORTH_A_THREAD_SECONDS else 0
+        is_slow = waited > _WORTH_A_THREAD_SECONDS and not is_large(result)
+        slow_in_a_row = slow_in_a_row + 1 if is_slow else 0
         if slow_in_a_row == 3:
-            with ThreadPoolExecutor(_THREADS) as executor:
-                yield from windowed_map(executor, read, remaining, _THREADS)
+            yield from _until_one_is_large(read, remaining, is_large)
+            slow_in_a_row = 0
+
+
+def _until_one_is_large(
+    read: Callable[[T], R], remaining: Iterator[T], is_large: Callable[[R], bool]
+) -> Iterator[R]:
+    met_one = False
+
+    def items() -> Iterator[T]:
+        for item in remaining:
+            yield item
+            if met_one:
+                return
+
+    with ThreadPoolExecutor(_THREADS) as executor:
+        for result in windowed_map(executor, read, items(), _THREADS):
+            met_one = met_one or is_large(result)
+            yield result

@@ -10,6 +10,7 @@ from sanning_anchor.formats.label import is_format_2, reach_of
 from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
 from sanning_anchor.reading.sources import Address, Source
 
+_LARGE_BYTES = 2 * 2**20
 _WORK_FOR_EACH_LEAD_IN = 4
 
 
@@ -87,4 +88,9 @@ def read_parts(
         part = source.read(address._replace(problem=None), wanted)
         return (job, replace(part, ref=address)) if part.batch else None
 
-    return filter(None, prefetch(read, jobs))
+    return filter(None, prefetch(read, jobs, _is_large))
+
+
+def _is_large(read: tuple[Job, Part] | None) -> bool:
+    entries = read[1].entries if read else ()
+    return sum(len(entry.content or b"") for entry in entries) > _LARGE_BYTES
