@@ -17,7 +17,7 @@ from tests.support.trail import anchorer_on
 def refusal(url, secret=None):
     """The one line on why an anchorer does not start. Its traceback must not show `secret`."""
     with pytest.raises(ConfigurationError) as caught:
-        anchorer_on(MemoryStore(), signer=url)
+        anchorer_on(MemoryStore(), signer=url, timeout=2)
     assert "\n" not in str(caught.value)
     assert not secret or secret not in "".join(traceback.format_exception(caught.value))
     return str(caught.value)
