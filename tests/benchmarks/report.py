@@ -3,6 +3,7 @@
 import base64
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sanning_anchor import recording, step
@@ -40,6 +41,15 @@ def fill_with_texts(store):
     return {"records": RECORDS // 23 * 23}
 
 
+def fill_with_loose_records(store):
+    def anchor(number):
+        anchorer.anchor({"claim": number, "approver": "J. Doe"}, case_id=number // 2)
+
+    with new_anchorer(store) as anchorer, ThreadPoolExecutor(50) as executor:
+        list(executor.map(anchor, range(RECORDS)))
+    return {"records": RECORDS}
+
+
 def fill_with_large_contents(store):
     """One run, whose contents neither repeat nor compress well."""
     rng = random.Random(0)
@@ -74,6 +84,7 @@ def _rows(browser):
     yield _row("Short runs", browser, "fleet.fill", workload="short", runs=RECORDS // 23)
     yield _row("Long runs", browser, "fleet.fill", workload="long", runs=RECORDS // 167)
     yield _row("Texts that do not repeat", browser, "report.fill_with_texts")
+    yield _row("Loose records", browser, "report.fill_with_loose_records")
     yield _row("One run with contents of 1.5 MB", browser, "report.fill_with_large_contents")
 
 

@@ -91,9 +91,9 @@ def test_paper_has_the_chosen_runs_whole_and_no_others(view):
     assert all(f"Case{case}" in printed(page) for case in "af")
 
     page.locator(".case", has_text="Case b").locator(".run > summary").click()
-    expect(page.locator("#print")).to_have_text("Print the 1 open")
+    expect(page.locator("#print")).to_have_text("Print what is open (1)")
     paper = printed(page)
-    for text in ("Verified", "Printedwhole:1of", long.replace(" ", ""), "item69."):
+    for text in ("Verified", "printedwhole:1of6", long.replace(" ", ""), "item69."):
         assert text in paper
     assert "Casea" not in paper
 

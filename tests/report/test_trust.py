@@ -28,6 +28,7 @@ def test_the_first_screen_has_the_verdict_signers_period_and_counts(view, office
             expect(page.locator(part)).to_be_in_viewport(ratio=1)
     assert words(page.locator(".verdict")).endswith(f"Verified {result.summary}")
     assert "Claims production for claims-triage trusted" in words(page.locator("#signers"))
+    assert KEY in words(page.locator("#signers"))
     assert "Payments team for payments trusted" in words(page.locator("#signers"))
     assert result.start[:19].replace("T", " ") in words(page.locator("#period"))
     counts = page.locator(".counts a")

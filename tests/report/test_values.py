@@ -21,7 +21,7 @@ from tests.support.trail import anchorer_on, stored_steps
 LAID_OUT = {
     *("$py", "value", "class", "fields", "items", "content", "name", "id", "args", "message"),
     *("tool_calls", "tool_call_id", "generations", "inputs", "input", "outputs", "messages"),
-    *("prompts", "query", "error", "carried", "action", "finish"),
+    *("page_content", "prompts", "query", "error", "carried", "action", "finish"),
 }
 EMPTY = {"": "empty text", "[]": "empty list", "{}": "no fields"}
 

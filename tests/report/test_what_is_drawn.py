@@ -1,21 +1,22 @@
 """Only checked bytes are drawn, and what does not fit is named."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
 
-from sanning_anchor import Filters, verify
+from sanning_anchor import Filters, bundle, erase, runs, verify
 from sanning_anchor.exports.report import choosing, contents, passes, render_report
-from sanning_anchor.testing import MemoryStore
+from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from sanning_anchor.verifier.examination import with_state
 from sanning_anchor.verifier.request import Request
-from tests.audit.scenes import OTHER_SIGNER, Run, a_moment
-from tests.report.claims import KEYS
+from tests.audit.scenes import OTHER_SIGNER, VECTORS, Run, a_moment
+from tests.report.claims import KEYS, claims_office
 from tests.report.plain import edit, exported
-from tests.report.reader import finding, open_all, opened, search, titles, words
+from tests.report.reader import finding, opened, search, titles, words
 from tests.support.agents import prose
-from tests.support.trail import KEY, anchorer_on
+from tests.support.trail import KEY, SIGNER, anchorer_on
 
 
 @pytest.fixture
@@ -150,16 +151,39 @@ def test_with_state_only_what_is_new_is_drawn(view, small_page, tmp_path):
         assert titles(page) == [f"{case} triage" for case in drawn]
 
 
-def test_two_passes_draw_what_one_does(view, office, monkeypatch):
-    def all_words(**options):
-        page = view(office, **options)
-        open_all(page, "#runs")
-        return words(page.locator("#runs"))
+def test_a_date_that_does_not_exist_is_drawn_as_failed(view, small_page, tmp_path):
+    folder = exported(runs_of(MemoryStore(), *"abcde"), tmp_path)
+    envelope = next(each for each in (folder / "envelopes").rglob("*") if each.is_file())
+    envelope.write_bytes(re.sub(rb"\d{4}-\d\d-\d\dT", b"2000-13-45T", envelope.read_bytes()))
+    expect(view(folder).locator(".run > summary", has_text="Fails verification")).to_have_count(1)
 
-    once, draw, draws = all_words(), passes._draw, []
+
+@pytest.mark.parametrize("trail", ["store", "tool", "period", "erased", "pack", "format 1"])
+def test_two_passes_draw_what_one_does(trail, office, monkeypatch, tmp_path):
+    source, filters, options = office, Filters(), {}
+    if trail == "tool":
+        filters = Filters(tool="pay")
+    elif trail == "period":
+        filters = Filters(start=runs(office).runs[1].end)
+    elif trail == "erased":
+        options = {"key_store": MemoryKeyStore()}
+        source = claims_office(MemoryStore(), **options)
+        erase(source, "5120", signer=SIGNER, reason="asked", **options)
+    elif trail == "pack":
+        bundle(office, source := tmp_path / "pack.zip", Filters(case="4471"))
+    elif trail == "format 1":
+        source = VECTORS / "logstore"
+
+    def page(**more):
+        """Without the packed contents, whose order follows the reading's."""
+        html = render_report(source, Request.to_verify(KEYS, filters, **options, **more))[1]
+        return re.sub('data-contents="[^"]*"', "", html.decode()).splitlines()
+
+    monkeypatch.setattr("sanning_anchor.exports.report.page.now", lambda: "")
+    once, draw, draws = page(), passes._draw, []
     monkeypatch.setattr(passes, "_draw", lambda *given: draws.append(1) or draw(*given))
     with ThreadPoolExecutor(2) as executor:
-        assert all_words(keys=KEYS, executor=executor) == once
+        assert page(executor=executor) == once
     assert draws == [1]
 
 

@@ -72,12 +72,12 @@ def render_report(
         made_at=now(),
         version=__version__,
         style=Markup(_resource("templates/page.css")),
+        script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     # The contents are too large to pass through the template as text.
     shelf = b'<div id="shelf" hidden data-contents="', _packed(material, outline), b'"></div>'
-    end = f"\n<script>{script}</script>\n</body>\n</html>\n"
-    return result, b"".join(["".join(text).encode(), *shelf, end.encode()])
+    return result, b"".join(["".join(text).encode(), *shelf, b"\n</body>\n</html>\n"])
 
 
 def verify_with_report(

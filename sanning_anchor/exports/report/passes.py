@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sanning_anchor.checks.records import CheckedRecord
-from sanning_anchor.errors import NoMatchError
+from sanning_anchor.errors import NoMatchError, UsageError
 from sanning_anchor.exports.report import choosing
 from sanning_anchor.exports.report.contents import Shelf
 from sanning_anchor.query.story import Gathering, Story
@@ -200,12 +200,9 @@ def _draw(
                 drawing.add(checked)
 
     if wanted:
-        start, end = min(each.start for each in wanted), max(each.end for each in wanted)
         again = replace(
             request,
-            filters=Filters(
-                agent=request.filters.agent, case=request.filters.case, start=start, end=end
-            ),
+            filters=_around(wanted, request.filters),
             extent="runs",
             run_ids=frozenset(unseen),
             spread=Spread(request.spread.processes, None, request.spread.progress),
@@ -216,3 +213,16 @@ def _draw(
         with suppress(NoMatchError):
             examine(trail, again, draw)
     return drawing
+
+
+def _around(wanted: list[RunSummary], first: Filters) -> Filters:
+    """The period of these runs, so that the second pass reads no other batch."""
+    anytime = Filters(agent=first.agent, case=first.case)
+    start, end = min(each.start for each in wanted), max(each.end for each in wanted)
+    around = replace(anytime, start=start, end=end)
+    try:
+        around.selection()
+    except UsageError:
+        # A forged record may have a date that does not exist.
+        return anytime
+    return around

@@ -1,6 +1,7 @@
 // Narrows the runs by the search and the filters, and shows where the matches are.
 
 const AT_ONCE = 100;
+const NAMED_AT_ONCE = 25;
 const OPENED_BY_A_SEARCH = 3;
 const MAX_OPTIONS = 5000;
 
@@ -155,7 +156,7 @@ class Finder {
     const list = one("#left-out-runs");
     if (!list) return;
     if (!from) list.replaceChildren();
-    filled(list, this.foundLeftOut.slice(from, from + AT_ONCE).map(({ id, start, name, facets }) => {
+    filled(list, this.foundLeftOut.slice(from, from + NAMED_AT_ONCE).map(({ id, start, name, facets }) => {
       const flags = [
         ...facets.outcome.filter((each) => each !== "completed").map((each) => this.shelf.outcomes[each]),
         ...facets.finding.flatMap((kind) => this.shelf.kinds[kind]?.[1] ?? []),
@@ -163,8 +164,8 @@ class Finder {
       const about = [facets.case.map((each) => `case ${each}`), facets.agent, when(start)].flat().join(" · ");
       return element("li", "", element("b", "", name), ` · ${about} `, element("code", "", id), flags.map((each) => element("span", "badge incomplete", each)));
     }));
-    const rest = this.foundLeftOut.length - from - AT_ONCE;
-    const onclick = () => this.listLeftOut(from + AT_ONCE);
+    const rest = this.foundLeftOut.length - from - NAMED_AT_ONCE;
+    const onclick = () => this.listLeftOut(from + NAMED_AT_ONCE);
     Object.assign(one("#more-left-out"), { hidden: rest <= 0, textContent: `List more (${rest.toLocaleString("en")} to go)`, onclick });
   }
 

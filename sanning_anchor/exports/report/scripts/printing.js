@@ -20,7 +20,7 @@ class Printing {
 
   label() {
     const count = this.chosen.length.toLocaleString("en");
-    const what = this.finder.isNarrowed ? `the ${count} found` : `the ${count} open`;
+    const what = this.finder.isNarrowed ? `what was found (${count})` : `what is open (${count})`;
     one("#print").textContent = `Print ${this.chosen.length ? what : "the list"}`;
   }
 
@@ -41,7 +41,7 @@ class Printing {
     for (const details of all("details.fold.on-paper")) this.open(details);
     const how = [finder.search && `the words “${finder.form.elements.phrase.value}”`, ...finder.filters.map((select) => `${select.name} ${select.selectedOptions[0].text}`)];
     const by = finder.isNarrowed ? `, chosen by ${how.filter(Boolean).join(", ")}` : "";
-    one("#printed").replaceChildren(spelled(`Printed whole: ${chosen.length} of the page's ${finder.entries.length} runs and other records${by}.`));
+    one("#printed").replaceChildren(spelled(`Runs and other records printed whole: ${chosen.length} of ${finder.entries.length}${by}.`));
   }
 
   isFolded(row) {

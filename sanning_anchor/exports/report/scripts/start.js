@@ -14,6 +14,7 @@ function follow(hash, finder) {
 
 function start(shelf) {
   const finder = new Finder(shelf);
+  document.documentElement.classList.remove("unpacking");
   new Printing(finder);
   const fill = (row) => {
     if (!row.dataset.records) return;
@@ -29,9 +30,16 @@ function start(shelf) {
   document.body.classList.add("ready");
 }
 
-for (const control of all("#finder, .tools")) control.hidden = false;
-one("#wrappers").addEventListener("change", ({ target }) => document.body.classList.toggle("unfolds", target.checked));
-Shelf.unpack(one("#shelf").dataset.contents).then(start, (error) => {
-  one("#found").textContent = `This browser cannot unpack the contents, so steps do not open and nothing is searched: ${error}`;
+// Laying out thousands of runs takes seconds, so they wait until the first hundred are chosen.
+document.documentElement.classList.add("unpacking");
+
+addEventListener("DOMContentLoaded", () => {
+  for (const control of all("#finder, .tools")) control.hidden = false;
+  const followCheckbox = () => document.body.classList.toggle("unfolds", one("#wrappers").checked);
+  one("#wrappers").addEventListener("change", followCheckbox);
+  Shelf.unpack(one("#shelf").dataset.contents).then(start).catch((error) => {
+    document.documentElement.classList.remove("unpacking");
+    one("#found").textContent = `This browser cannot unpack the contents, so steps do not open and nothing is searched: ${error}`;
+  });
+  one("#shelf").remove();
 });
-one("#shelf").remove();

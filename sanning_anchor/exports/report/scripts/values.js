@@ -6,7 +6,7 @@ const ROLES = new Map([
   ["human", "User"], ["ai", "Model"], ["AIMessageChunk", "Model"], ["tool", "Tool result"], ["system", "System"],
 ]);
 const TAG_WORDS = new Map([
-  ["masked", "a credential, masked before it was recorded"],
+  ["masked", "masked before it was recorded"],
   ["opaque", "an object whose value was not recorded"],
   ["cycle", "a value that contains itself"],
   ["too_deep", "nested too deeply to be recorded"],
@@ -40,7 +40,7 @@ class View {
     if (value.text !== undefined) return this.textOrJson(value.text);
     if (isEmpty(value)) return note(value.items ? "empty list" : "no fields");
     if (value.items) return this.list(value.items);
-    return this.message(value) ?? this.modelResult(value) ?? this.tagged(value) ?? this.fields(value.members);
+    return this.message(value) ?? this.modelResult(value) ?? this.document(value) ?? this.tagged(value) ?? this.fields(value.members);
   }
 
   fold(label, sources, build) {
@@ -171,6 +171,12 @@ class View {
     ];
     const known = ["type", "run", "llm_output", "text", "generation_info"];
     return element("div", "", this.of(reply), this.arranged(around, (field) => known.includes(field)));
+  }
+
+  document(value) {
+    if (!hasExactly(value, "id", "metadata", "page_content", "type") || memberOf(value, "type").text !== "Document") return null;
+    return element("div", "", this.arranged(value.members, (field, member) =>
+      field === "page_content" ? element("div", "", this.of(member)) : field === "type" || isEmpty(member)));
   }
 
   // A Python value that JSON has no type for. docs/values.md lists the tags.
