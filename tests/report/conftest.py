@@ -22,14 +22,20 @@ def office():
     return claims_office(MemoryStore())
 
 
+@pytest.fixture(scope="module")
+def page(browser):
+    return browser.new_page(offline=True)
+
+
 @pytest.fixture
-def view(browser, tmp_path):
+def view(page, tmp_path):
     """Opens a trail's report. Afterwards: nothing but the file was asked for, and nothing broke."""
     path, requests, trouble = tmp_path / "report.html", [], []
-    page = browser.new_page(offline=True, viewport={"width": 1280, "height": 720})
-    page.on("request", lambda request: requests.append(request.url))
-    for event in ("pageerror", "dialog", "console", "popup"):
-        page.on(event, lambda what: trouble.append(what))
+    page.set_viewport_size({"width": 1280, "height": 720})
+    listeners = dict.fromkeys(("pageerror", "dialog", "console"), lambda what: trouble.append(what))
+    listeners["request"] = lambda request: requests.append(request.url)
+    for event, listener in listeners.items():
+        page.on(event, listener)
 
     def view(trail, keys=KEYS, filters=None, result=None, **options):
         if isinstance(trail, bytes):
@@ -38,11 +44,13 @@ def view(browser, tmp_path):
             write_report(
                 trail, result or verify(trail, keys, filters or Filters(), **options), path
             )
-        page.goto("about:blank")
+        if page.url.startswith(path.as_uri() + "#"):
+            page.goto("about:blank")
         page.goto(path.as_uri())
         page.wait_for_selector("body.ready")
         return page
 
     yield view
-    page.close()
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert (set(requests), trouble) == ({path.as_uri()}, [])

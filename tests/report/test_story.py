@@ -2,9 +2,12 @@
 
 from playwright.sync_api import expect
 
-from sanning_anchor import Filters
+from sanning_anchor import Filters, bundle, recording, step
+from sanning_anchor.testing import MemoryStore
+from tests.audit.scenes import Run
 from tests.report.claims import LONG_ERROR
 from tests.report.reader import opened, words
+from tests.support.trail import anchorer_on
 
 
 def assert_in_order(text, *phrases):
@@ -70,6 +73,23 @@ def test_a_hand_over_is_told_once_and_is_no_error(view, office):
     page = view(office, filters=Filters(case="6034"))
     assert words(page.locator(".case")).count("Handed over to legal") == 1
     assert "0 runs with errors" in words(page.locator(".counts"))
+
+
+def test_a_link_that_leads_outside_the_pack_says_so(view, office, tmp_path):
+    bundle(office, pack := tmp_path / "pack.zip", Filters(agent="payments"))
+    assert "of claims-triage, which was not among the records read" in words(
+        view(pack).locator(".origin")
+    )
+
+
+def test_a_hosted_tool_and_an_unread_file_are_named(view, tmp_path):
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        with recording(anchorer), step("ask", kind="model", model="m", inputs="News?") as call:
+            call.hosted_tools, call.outputs = ["web_search"], "None today."
+        Run(anchorer, artifacts={"root": tmp_path}).tool(tmp_path / "absent.pdf").end()
+    page = view(store)
+    assert_in_order(words(page.locator(".run").first), "tokens unknown", "provider ran web_search")
+    assert_in_order(words(page.locator("#files")), "absent.pdf", "Named, but not read")
 
 
 def test_the_story_needs_no_script(view, office, browser):

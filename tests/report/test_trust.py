@@ -5,16 +5,17 @@ from typing import get_args
 import pytest
 from playwright.sync_api import expect
 
-from sanning_anchor import Filters, TrustedKey, bundle, erase, verify
+from sanning_anchor import Filters, TrustedKey, acknowledge, bundle, erase, verify
 from sanning_anchor.checks.findings import KINDS
 from sanning_anchor.checks.records import ContentState
 from sanning_anchor.exports.report import wording
 from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from tests.audit.forging import batches_of, read_zip
-from tests.audit.scenes import OTHER_KEY, VECTORS, Run, a_moment, failing, whole_run
+from tests.audit.scenes import OTHER_KEY, VECTORS, Run, a_moment, clone, failing, whole_run
 from tests.report.claims import KEYS
 from tests.report.plain import edit, exported
 from tests.report.reader import finding, open_all, opened, search, titles, words
+from tests.support.authority import authority
 from tests.support.faults import FaultyStore
 from tests.support.trail import KEY, SIGNER, anchorer_on
 
@@ -143,6 +144,26 @@ def test_an_erased_run_shows_its_steps_and_who_erased_it(view):
     page = view(store)
     assert "not opened" in words(page.locator(".verdict"))
     assert "--key-store" in words(opened(page, ".step.tool", "encrypted"))
+
+
+def test_an_acknowledged_writer_is_named_with_the_reason(view):
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        whole_run(anchorer)
+        crashed = clone(store)
+    (unclosed,) = verify(crashed, KEY).findings
+    assert "stopped abruptly. In doubt" in words(view(crashed).locator(".doubt"))
+    acknowledge(crashed, signer=SIGNER, reason="The node died", writers=[unclosed.writer])
+    page = view(crashed)
+    assert "acknowledged to have ended" in words(page.locator(".verdict"))
+    assert "by Claims production. Reason: The node died" in words(page.locator("#acknowledged"))
+
+
+def test_a_run_says_by_when_a_timestamp_shows_that_it_existed(view, tmp_path):
+    with authority(tmp_path / "tsa") as tsa:
+        with anchorer_on(store := MemoryStore(), witness=tsa.url) as anchorer:
+            whole_run(anchorer)
+        page = view(store, witness_root=tsa.root)
+    assert "timestamp shows that it existed by 20" in words(page.locator(".run"))
 
 
 def test_the_copy_in_a_pack_says_that_it_is_only_a_view(view, office, tmp_path):
