@@ -91,7 +91,10 @@ def ends_late_after_a_loss(store, anchorer, **options):
 def reply_lost(store, anchorer, **options):
     run = Run(anchorer, CASE, **options).tool().cut()
     # Stored, then reported as refused: the writer lists as lost what is there.
-    store.append = lambda batch: (MemoryStore.append(store, batch), store._misbehave("fault"))
+    store.append = lambda batch: (
+        MemoryStore.append(store, batch),
+        FaultyStore.append(store, batch),
+    )
     with failing(store, anchorer):
         run.tool()
     assert run.handler.gaps

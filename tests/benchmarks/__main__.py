@@ -17,6 +17,18 @@ BENCHMARKS = {
     "auditing": "auditing",
     "memory": "auditing",
     "history": "history",
+    "tracers": "tracers",
+    "capturing": "capturing",
+    "signer_calls": "waiting",
+    "fail_closed_far_away": "waiting",
+    "one_caller": "waiting",
+    "drained_writers": "waiting",
+    "stored_bytes": "storage",
+    "encryption": "storage",
+    "long_run": "long_run",
+    "copying": "copying",
+    "reading": "reading",
+    "report": "report",
 }
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():

@@ -84,6 +84,7 @@ def _commands(folder):
             f"{folder}/p.zip",
         ),
         "`verify --run`": ("verify", store, "--run", filled["run"], "--key", KEY),
+        "`verify --case`, complete": ("verify", store, "--case", "case-77", "--key", KEY),
         "`runs --case`": ("runs", store, "--case", "case-77"),
         "`runs`, all": ("runs", store),
         "`check` of one file": ("check", store, filled["file"], "--key", KEY),
