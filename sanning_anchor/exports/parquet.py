@@ -1,19 +1,19 @@
 """Writes rows as Parquet. Only this module needs the `parquet` extra."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.json as pj
 import pyarrow.parquet as pq
 
 from sanning_anchor.query.rows import CONTENT_COLUMNS, StepRow
 from sanning_anchor.query.step import Decided, StepFile
 
-_ROW_GROUP_BYTES = 16 * 2**20
+_ROW_GROUP_BYTES = 8 * 2**20
 _TIME = pa.timestamp("ms", "UTC")
 
 
@@ -24,7 +24,6 @@ def _fields(shape: type[msgspec.Struct], types: dict[str, Any]) -> list[tuple[st
 
 _TYPES = {
     **{name: pa.int64() for name in StepRow.__struct_fields__ if name.endswith("_tokens")},
-    **dict.fromkeys(CONTENT_COLUMNS, pa.json_()),
     "start": _TIME,
     "end": _TIME,
     "cached": pa.bool_(),
@@ -33,41 +32,40 @@ _TYPES = {
     "decisions": pa.list_(pa.struct(_fields(Decided, {}))),
     "files": pa.list_(pa.struct(_fields(StepFile, {"byte_length": pa.int64()}))),
 }
-_SCHEMA = pa.schema(_fields(StepRow, _TYPES))
+_AS_TEXT = pa.schema(_fields(StepRow, _TYPES))
+_SCHEMA = pa.schema(_fields(StepRow, _TYPES | dict.fromkeys(CONTENT_COLUMNS, pa.json_())))
 
 
-def _moment(time: str | None) -> datetime | None:
-    with suppress(ValueError):
-        return datetime.fromisoformat(time) if time else None
-    return None
+def _if_valid(time: str | None) -> str | None:
+    """A forged record may have a 13th month."""
+    try:
+        return time if time and datetime.fromisoformat(time) else None
+    except ValueError:
+        return None
 
 
-def _column(name: str, values: tuple[Any, ...]) -> Any:
-    if name in ("start", "end"):
-        return list(map(_moment, values))
-    return msgspec.to_builtins(values) if name in ("decisions", "files") else values
-
-
-def _batch(rows: list[StepRow]) -> Any:
-    columns = zip(*map(msgspec.structs.astuple, rows), strict=True)
-    arrays = [
-        pa.array(_column(field.name, values), field.type)
-        for field, values in zip(_SCHEMA, columns, strict=True)
-    ]
-    return pa.record_batch(arrays, schema=_SCHEMA)
+def _as_table(rows: list[StepRow], pool: Any) -> Any:
+    """By way of JSON, since `pyarrow.array` would load pandas, which takes 60 MB."""
+    for row in rows:
+        row.start, row.end = _if_valid(row.start), _if_valid(row.end)
+    lines = msgspec.json.Encoder().encode_lines(rows)
+    reading = pj.ReadOptions(use_threads=False, block_size=len(lines) + 1)
+    parsing = pj.ParseOptions(explicit_schema=_AS_TEXT)
+    return pj.read_json(pa.BufferReader(lines), reading, parsing, pool).cast(_SCHEMA)
 
 
 def write_parquet(chunks: Iterable[list[StepRow]], path: Path) -> None:
     """The rows' contents must be JSON text."""
     small = [name for name in _SCHEMA.names if name not in CONTENT_COLUMNS]
-    with pq.ParquetWriter(
-        path, _SCHEMA, compression="zstd", use_dictionary=small, write_statistics=small
-    ) as writer:
+    # Arrow's default allocator keeps what is freed.
+    pool = pa.system_memory_pool()
+    options = {"use_dictionary": small, "write_statistics": small, "memory_pool": pool}
+    with pq.ParquetWriter(path, _SCHEMA, compression="zstd", **options) as writer:
         group: list[Any] = []
         for rows in filter(None, chunks):
-            group.append(_batch(rows))
-            if sum(batch.nbytes for batch in group) > _ROW_GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(group))
+            group.append(_as_table(rows, pool))
+            if sum(each.nbytes for each in group) > _ROW_GROUP_BYTES:
+                writer.write_table(pa.concat_tables(group))
                 group.clear()
         if group:
-            writer.write_table(pa.Table.from_batches(group))
+            writer.write_table(pa.concat_tables(group))

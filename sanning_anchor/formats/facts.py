@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
 from sanning_anchor.formats.record import Record
 from sanning_anchor.formats.replies.reply import Reply, reply_in, reply_in_failure, without_repeats
 from sanning_anchor.formats.replies.shapes import items, members
@@ -55,7 +56,7 @@ def usage_of(record: Record) -> Usage:
         record.member("gen_ai", "usage", *path) if path[0] in signed else None
         for path in _USAGE_PATHS
     )
-    usage = Usage(*(count if type(count) is int and count >= 0 else None for count in counts))
+    usage = Usage(*(n if type(n) is int and 0 <= n <= MAX_SAFE_INTEGER else None for n in counts))
     return UNKNOWN if _may_be_multiplied(usage, _served_model(record)[1]) else usage
 
 

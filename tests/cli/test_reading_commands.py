@@ -41,6 +41,7 @@ def test_runs_lists_them_and_says_whether_they_were_verified(office):
     )
     assert cli_json("runs", office.store, "--key", KEY)[1]["verified"] is True
     assert "No run matches" in cli("runs", office.store, "--case", "none").stdout
+    assert cli("runs", office.store, "--case", "none", "--key", KEY).returncode == 2
 
 
 @pytest.mark.parametrize(
@@ -160,11 +161,17 @@ def test_recorded_text_stays_text_on_a_terminal(tmp_path):
     hostile = "a\x1b[2J\x1b]0;x\x07\x9b\u202e\r\nverified: [red]z"
     (letter := tmp_path / hostile).write_text("Approved.")
     with anchorer_on(store := tmp_path / "store") as anchorer:
-        run = Run(anchorer, name=hostile, artifacts={"root": tmp_path})
+        anchorer.anchor({hostile: hostile}, case_id="c", metadata={hostile: hostile})
+        run = Run(anchorer, "c", name=hostile, artifacts={"root": tmp_path})
         run.failing_tool(ValueError(hostile), hostile).tool(letter, hostile).end()
     shown = [
         on_a_terminal(*each)
-        for each in (("runs", store), ("show", store, run.id), ("check", store, letter))
+        for each in (
+            ("runs", store),
+            ("show", store, run.id),
+            ("check", store, letter),
+            ("show", store, "--case", "c", "--contents", "--all"),
+        )
     ]
     (store / "batches" / hostile).touch()
     shown += [
@@ -176,6 +183,6 @@ def test_recorded_text_stays_text_on_a_terminal(tmp_path):
         assert text.isprintable(), screen
         assert r"a\x1b[2J" in text
         assert "\nverified: [red]" not in screen
-    as_json = on_a_terminal("show", store, run.id, "--json")
+    as_json = on_a_terminal("show", store, run.id, "--json", "--contents")
     assert as_json.isascii()
     assert hostile in json.loads(as_json)["run"]["steps"][1]["error"]

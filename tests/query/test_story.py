@@ -11,7 +11,17 @@ from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
 from langgraph.graph import START, MessagesState, StateGraph
 
-from sanning_anchor import Filters, NoMatchError, UsageError, recording, runs, show, step, steps
+from sanning_anchor import (
+    Filters,
+    NoMatchError,
+    UsageError,
+    bundle,
+    recording,
+    runs,
+    show,
+    step,
+    steps,
+)
 from sanning_anchor.testing import MemoryStore
 from tests.privacy.scene import Scene
 from tests.query.scene import printed
@@ -249,3 +259,11 @@ def test_what_is_asked_for_must_be_clear_and_there(claim):
     shown = show(claim.store, claim.payment)
     with pytest.raises(UsageError, match="contents=True"):
         shown.content(shown.run.steps[0].records[0])
+
+
+def test_a_pack_tells_the_same_story(claim, tmp_path):
+    bundle(claim.store, tmp_path / "pack.zip", Filters(case="4471"), keys=KEY)
+    trails = claim.store, tmp_path / "pack.zip"
+    ours, theirs = (show(trail, case="4471", keys=KEY).as_json() for trail in trails)
+    assert theirs["verified"]
+    assert (ours["runs"], ours["loose"]) == (theirs["runs"], theirs["loose"])
