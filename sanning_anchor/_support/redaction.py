@@ -3,7 +3,6 @@
 import re
 from contextlib import suppress
 
-from sanning_anchor._support.credentials import MASK as MASK
 from sanning_anchor._support.credentials import Search, find_credentials, masked
 from sanning_anchor.errors import AnchorError
 

@@ -5,11 +5,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from sanning_anchor._support.redaction import describe
 from sanning_anchor.errors import (
     AnchorError,
     PlaneUnavailableError,
-    SignerError,
     SignerUnavailableError,
     StoreUnavailableError,
 )
@@ -34,43 +32,27 @@ def pause(failures: int) -> None:
     time.sleep(_jitter.uniform(longest / 2, longest))
 
 
-class Dependency:
-    """A store, signer or plane: retries calls to it, and remembers why the last one failed."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.error: str | None = None
-
-    def explain(self, error: BaseException) -> str:
-        """A message for `error`. It blames the signer if that failed during the call."""
-        name = "signer" if isinstance(error, SignerError) else self.name
-        return f"the {name} failed: {describe(error)}"
-
-    def note_failure(self, error: BaseException) -> None:
-        self.error = self.explain(error)
-
-    def call(self, action: Callable[[], T], wanted: Callable[[], bool]) -> T:
-        """Tries until it works, the refusal is a lasting one, or the result is no longer wanted."""
-        failures = 0
-        while True:
-            try:
-                result = action()
-            except BaseException as error:
-                self.note_failure(error)
-                if not isinstance(error, Exception) or is_lasting(error) or not wanted():
-                    raise
-                pause(failures)
-                failures += 1
-                if not wanted():
-                    raise
-            else:
-                self.error = None
-                return result
+def retried_while(
+    action: Callable[[], T],
+    wanted: Callable[[], bool],
+    note_failure: Callable[[BaseException], object] = lambda error: None,
+) -> T:
+    """Tries until it works, the refusal is a lasting one, or the result is no longer wanted."""
+    failures = 0
+    while True:
+        try:
+            return action()
+        except BaseException as error:
+            note_failure(error)
+            if not isinstance(error, Exception) or is_lasting(error) or not wanted():
+                raise
+            pause(failures)
+            failures += 1
+            if not wanted():
+                raise
 
 
-def until(deadline: float) -> Callable[[], bool]:
-    return lambda: time.monotonic() < deadline
-
-
-def remaining(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0)
+def retried(action: Callable[[], T], seconds: float) -> T:
+    """Tries until it works, the refusal is a lasting one, or `seconds` have passed."""
+    deadline = time.monotonic() + seconds
+    return retried_while(action, lambda: time.monotonic() < deadline)

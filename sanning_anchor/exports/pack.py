@@ -19,7 +19,7 @@ from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import Signer
-from sanning_anchor.recorder.key import Key
+from sanning_anchor.recorder.key import Key, key_at
 from sanning_anchor.storage.opening import StoreLike
 from sanning_anchor.verifier.conclusion import WHEN_MADE
 from sanning_anchor.verifier.examination import examine
@@ -69,9 +69,7 @@ def bundle(
     with ExitStack() as stack:
         key = None
         if signer is not None:
-            key = Key(
-                stack.enter_context(loading.closing_if_opened(loading.open_signer(signer), signer))
-            )
+            key = stack.enter_context(key_at(signer))
             trusted = trusted or [key.public_key]
         request = replace(
             Request.to_read(trusted, filters, **options), keeps_proofs=True, checks_signatures=True

@@ -16,7 +16,7 @@ from sanning_anchor.formats.times import now
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import ChainStore, Link, Signer
 from sanning_anchor.reading.sources import StoreSource
-from sanning_anchor.recorder.key import Key
+from sanning_anchor.recorder.key import Key, key_at
 from sanning_anchor.storage.chains import links_of
 from sanning_anchor.storage.listing import Listing
 from sanning_anchor.storage.opening import StoreLike, open_existing
@@ -62,9 +62,7 @@ def acknowledge(
         raise UsageError(f"the reason must be 1 to {_MAX_REASON:,} characters of text")
     named = {each.strip().lower() for each in ([writers] if isinstance(writers, str) else writers)}
     with ExitStack() as stack:
-        key = Key(
-            stack.enter_context(loading.closing_if_opened(loading.open_signer(signer), signer))
-        )
+        key = stack.enter_context(key_at(signer))
         opened = stack.enter_context(open_existing(store))
         places = {
             "own": opened.chains,

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sanning_anchor._support.redaction import MASK, describe, looks_like_a_key, redact
+from sanning_anchor._support.credentials import MASK
+from sanning_anchor._support.redaction import describe, looks_like_a_key, redact
 from sanning_anchor._support.user_input import local_path
 from sanning_anchor.errors import AnchorError, ConfigurationError, UsageError
 from sanning_anchor.formats.statement import message_for

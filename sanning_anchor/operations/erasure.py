@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from sanning_anchor._support.prefetch import prefetch
+from sanning_anchor._support.retrying import retried
 from sanning_anchor.checks.trust import KeyLike
 from sanning_anchor.errors import StoreError, UsageError
 from sanning_anchor.formats.canonical import sha256
@@ -14,11 +15,11 @@ from sanning_anchor.formats.keys import KeyName, keys_prefix
 from sanning_anchor.formats.links import Erasure, Hold, slug
 from sanning_anchor.operations.case_survey import Names, Survey, names_from
 from sanning_anchor.operations.erasure_chain import (
+    RETRY_SECONDS,
     Operator,
     agent_named,
     checked_reason,
     operating,
-    retried,
 )
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.loading import Location
@@ -235,7 +236,7 @@ class _Eraser:
 
     def _delete(self, keys: tuple[str, ...]) -> None:
         def delete(name: str) -> None:
-            retried("key store", partial(self._keys.delete, name))
+            retried(partial(self._keys.delete, name), RETRY_SECONDS)
 
         for _ in prefetch(delete, keys):
             pass

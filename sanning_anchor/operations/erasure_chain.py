@@ -1,14 +1,13 @@
 """Reads and extends the chains on which agents' erasures and holds are signed."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from sanning_anchor._support.prefetch import prefetch
-from sanning_anchor._support.retrying import Dependency, until
+from sanning_anchor._support.retrying import retried
 from sanning_anchor.checks.trust import KeyLike, Trust
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.links import CLAIMS, ERASURES, Erasure, Hold, parse_link, slug
@@ -17,18 +16,12 @@ from sanning_anchor.formats.times import now
 from sanning_anchor.operations.case_survey import Survey
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import ChainStore, Link, Signer
-from sanning_anchor.recorder.key import Key
+from sanning_anchor.recorder.key import Key, key_at
 from sanning_anchor.storage.chains import agent_slugs, links_of
 from sanning_anchor.storage.opening import OpenStore
 
-T = TypeVar("T")
-
-_RETRY_SECONDS = 30
+RETRY_SECONDS = 30
 _MAX_REASON = 1000
-
-
-def retried(what: str, action: Callable[[], T]) -> T:
-    return Dependency(what).call(action, until(time.monotonic() + _RETRY_SECONDS))
 
 
 def checked_reason(reason: str) -> str:
@@ -141,9 +134,9 @@ class Operator:
             number=chain.length,
             **members,
         )
-        signed = retried("signer", partial(Signed.of, "link", statement, self._key.sign))
+        signed = retried(partial(Signed.of, "link", statement, self._key.sign), RETRY_SECONDS)
         link = Link(chain.name, chain.length, signed.encode())
-        if retried("chain store", partial(loading.try_create_link, self.store, link)):
+        if retried(partial(loading.try_create_link, self.store, link), RETRY_SECONDS):
             chain.statements.append(statement)
             chain.length += 1
             return True
@@ -178,10 +171,7 @@ def operating(
                 "erasures and holds are kept in the chain store, which is not at this location: "
                 "give it with --chain-store"
             )
-        key = Key(
-            opened.enter_context(loading.closing_if_opened(loading.open_signer(signer), signer))
-        )
-        yield Operator(key, Trust(keys), stores)
+        yield Operator(opened.enter_context(key_at(signer)), Trust(keys), stores)
 
 
 def agent_named(store: ChainStore, agent_slug: str) -> str | None:

@@ -1,6 +1,5 @@
 """`redeliver`: sends stored envelopes to the control plane again."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +8,15 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from sanning_anchor._support.prefetch import windowed_map
-from sanning_anchor._support.retrying import Dependency, until
+from sanning_anchor._support.redaction import describe
+from sanning_anchor._support.retrying import retried
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import NoMatchError, PlaneError, PlaneUnavailableError
 from sanning_anchor.plane.client import CONNECTIONS, Plane, check_api_key, key_environment
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import Depth, Signer
 from sanning_anchor.recorder.delivery import Enrolment
-from sanning_anchor.recorder.key import Key
+from sanning_anchor.recorder.key import Key, key_at
 from sanning_anchor.storage.opening import Progress, StoreLike
 from sanning_anchor.verifier.examination import examine
 from sanning_anchor.verifier.filters import EVERYTHING, Filters
@@ -25,6 +25,8 @@ from sanning_anchor.verifier.request import Request
 
 @dataclass
 class Redelivery:
+    """What `redeliver` did."""
+
     accepted: int = 0
     failures: dict[str, int] = field(default_factory=Counter)
     """How many envelopes were not accepted, by cause."""
@@ -54,13 +56,13 @@ class _Sender:
         if self._key and self._key.public_key == envelope.public_key.lower():
             submit = self._enrolment(record.subject.agent_id, self._key).submit
         send = partial(submit, checked.entry.envelope, record.event_type, record.context.case_id)
-        plane = Dependency("control plane")
         try:
-            plane.call(send, until(time.monotonic() + self._timeout))
+            retried(send, self._timeout)
         except PlaneError as error:
+            failure = f"the control plane failed: {describe(error)}"
             if isinstance(error, PlaneUnavailableError):
-                self._outage = plane.error
-            return plane.error
+                self._outage = failure
+            return failure
         return None
 
 
@@ -74,15 +76,30 @@ def redeliver(
     timeout: float = 30,
     progress: Progress | None = None,
 ) -> Redelivery:
-    """`signer` is needed only if the plane does not know the key. An outage ends it early."""
+    """Sends a store's envelopes to the control plane again.
+
+    Args:
+        store: The log store.
+        filters: Which records to send.
+        api_key: The control plane's key.
+        base_url: The control plane's address.
+        signer: Enrols its key. Needed only if the plane does not know that key.
+        timeout: The seconds for which an outage is retried. After that nothing more is sent.
+        progress: Is told how much of the store has been read.
+
+    Returns:
+        How many envelopes were accepted, and why the others were not.
+
+    Raises:
+        ConfigurationError: The API key, the address or the signer cannot work.
+        NoMatchError: No record matches.
+    """
     api_key, filters, result = check_api_key(api_key, None), filters.cleaned(), Redelivery()
     with ExitStack() as stack:
         plane = stack.enter_context(closing(Plane(api_key, base_url, timeout)))
         key = None
         if signer is not None:
-            key = Key(
-                stack.enter_context(loading.closing_if_opened(loading.open_signer(signer), signer))
-            )
+            key = stack.enter_context(key_at(signer))
         executor = stack.enter_context(ThreadPoolExecutor(CONNECTIONS))
         sender = _Sender(plane, api_key, key, timeout)
 

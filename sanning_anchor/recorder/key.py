@@ -1,6 +1,8 @@
 """The keys that sign: a signer that has been tested, and a key made in memory."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from nacl.bindings import crypto_sign, crypto_sign_keypair
 
@@ -8,6 +10,7 @@ from sanning_anchor._support.redaction import describe
 from sanning_anchor.errors import SignerError, SignerUnavailableError
 from sanning_anchor.formats.ed25519 import is_signed, is_sound_key
 from sanning_anchor.formats.statement import Sign, message_for
+from sanning_anchor.plugins.loading import Location, closing_if_opened, open_signer
 from sanning_anchor.plugins.protocols import Signer
 from sanning_anchor.recorder.startup import try_out
 from sanning_anchor.recorder.threads import Countdown
@@ -48,6 +51,13 @@ class Key:
         ):
             return bytes(signature)
         raise SignerError("its signature does not verify as plain Ed25519 under its public key")
+
+
+@contextmanager
+def key_at(signer: Location | Signer) -> Iterator[Key]:
+    """Opens and tests a signer. Closes it afterwards, unless it is the caller's own object."""
+    with closing_if_opened(open_signer(signer), signer) as opened:
+        yield Key(opened)
 
 
 def key_in_memory() -> tuple[str, Sign]:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeVar
 
-from sanning_anchor._support.retrying import Dependency
-from sanning_anchor.errors import StoreUnavailableError
+from sanning_anchor._support.redaction import describe
+from sanning_anchor._support.retrying import retried_while
+from sanning_anchor.errors import SignerError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.plugins.protocols import KeyStore, LogStore
 from sanning_anchor.recorder.threads import Bell, Countdown, Workers, halt_if_forked
@@ -26,25 +27,33 @@ def once() -> bool:
     return False
 
 
-class Service(Dependency):
-    """A dependency of one pipeline, whose failures `health()` reports."""
+class Service:
+    """A store, signer or plane: retries calls to it, and remembers why the last one failed."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(name)
+        self.name = name
+        self.error: str | None = None
         self.last_failure = 0.0, ""
         """Its time and message. Unlike `error`, it stays when a later call works."""
         self._pid = os.getpid()
 
+    def explain(self, error: BaseException) -> str:
+        """A message for `error`. It blames the signer if that failed during the call."""
+        name = "signer" if isinstance(error, SignerError) else self.name
+        return f"the {name} failed: {describe(error)}"
+
     def note_failure(self, error: BaseException) -> None:
-        super().note_failure(error)
-        self.last_failure = time.monotonic(), self.explain(error)
+        self.error = message = self.explain(error)
+        self.last_failure = time.monotonic(), message
 
     def call(self, action: Callable[[], T], wanted: Wanted) -> T:
         def attempt() -> T:
             halt_if_forked(self._pid)
             return action()
 
-        return super().call(attempt, wanted)
+        result = retried_while(attempt, wanted, self.note_failure)
+        self.error = None
+        return result
 
     def problem(self) -> str | None:
         """Why its last call failed. An old failure that nothing has retried is forgotten."""

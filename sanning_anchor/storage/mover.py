@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from sanning_anchor._support.prefetch import prefetch
-from sanning_anchor._support.retrying import Dependency, until
+from sanning_anchor._support.retrying import retried
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.storage.opening import Progress
 
@@ -56,7 +56,7 @@ class Mover:
         self._waits: list[float] = []
 
     def patiently(self, call: Callable[[], T]) -> T:
-        return Dependency("store").call(call, until(time.monotonic() + self._timeout))
+        return retried(call, self._timeout)
 
     def count(self, name: str, outcome: bool | DamagedError | None) -> None:
         if isinstance(outcome, DamagedError):

@@ -2,14 +2,13 @@
 
 import random
 import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import msgspec
 
-from sanning_anchor._support.retrying import Dependency, until
+from sanning_anchor._support.retrying import retried
 from sanning_anchor.errors import DamagedError, StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.statement import Signed
@@ -44,7 +43,7 @@ def _with_content(batch: Batch, content: bytes) -> Batch:
 def _is_accepted(store: LogStore, batch: Batch) -> bool:
     """Retries as a writer does, since a race may first end in "try again"."""
     try:
-        Dependency("log store").call(lambda: store.append(batch), until(time.monotonic() + 3))
+        retried(lambda: store.append(batch), 3)
     except StoreUnavailableError as error:
         raise AssertionError(f"a refusal that no retry cures is a StoreError: {error!r}") from None
     except StoreError:
