@@ -10,6 +10,7 @@ from sanning_anchor.errors import ConfigurationError, SignerError, UsageError
 from sanning_anchor.formats.ed25519 import raw_public_key
 from sanning_anchor.formats.times import format_time
 
+_MAX_REASON = 1000
 _MOMENT = re.compile(
     r"(?P<day>\d{4}-\d\d-\d\d|\d{8})"
     r"(?:(?:T|\s+)(?P<time>\d?\d:\d\d(?::\d\d(?:[.,]\d+)?)?|\d\d(?:\d\d){0,2}))?"
@@ -40,6 +41,13 @@ def public_key_hex(text: str) -> str:
         return raw_public_key(text.encode(errors="replace")).hex()
     except SignerError as error:
         raise UsageError(str(error)) from None
+
+
+def checked_reason(reason: object) -> str:
+    """The reason that an operator signs. Raises `UsageError` if it is empty or too long."""
+    if not isinstance(reason, str) or not 0 < len(reason.strip()) <= _MAX_REASON:
+        raise UsageError(f"the reason must be text of 1 to {_MAX_REASON:,} characters")
+    return reason.strip().encode(errors="replace").decode()
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:

@@ -36,7 +36,7 @@ class Step:
         metadata: Mapping[str, Any],
         parent_id: str | None = None,
     ) -> None:
-        """Joins the parent's run, or opens a new one if there is none or it is over.
+        """Joins the parent's run. Opens a new one if that is over, or stayed behind at a fork.
 
         `metadata` is the user's. `parent_id` names a parent that this handler never met.
         Raises `IncompleteTrailError` if fail-closed has stopped the run.
@@ -46,7 +46,7 @@ class Step:
             guard.raise_if_stopped()
         if parent is not None:
             parent_id = parent.linkage["run_id"]
-            if parent.run.is_over:
+            if parent.run.is_over or parent.run.runs is not runs:
                 context, parent = parent.run.context, None
         self.prefix = prefix
         self.parent = parent

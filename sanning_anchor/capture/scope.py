@@ -33,8 +33,7 @@ def entering(scope: Scope) -> Iterator[None]:
 def innermost(handler: Handler, reported: Step | None) -> Step | None:
     """The step that a framework has `reported` as current, or a `step` block inside that one."""
     entered = _entered.get().get(handler)
-    # A forked child inherits the context, but not the runs.
-    if entered is None or entered.run.runs is not handler._runs.get():
+    if entered is None:
         return reported
     return entered if reported is None or entered.is_within(reported) else reported
 

@@ -275,8 +275,9 @@ class step:
             return
         self._has_ended = True
         event = _EVENTS[self.kind][1 if error is None else 2]
-        for recorded in self._recorded.values():
-            if recorded.is_open:
+        for handler, recorded in self._recorded.items():
+            # After a fork, only the process that started a step ends it.
+            if recorded.is_open and recorded.run.runs is handler._runs.get():
                 drafting = partial(self._end_draft, recorded, event, error)
                 yield recorded.run.runs, ANY_CODE + event, drafting
 

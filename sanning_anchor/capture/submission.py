@@ -42,10 +42,11 @@ def _submit(runs: Runs, event_type: str, drafting: Drafting) -> None:
     guard = draft.step.run.guard
     try:
         outcomes = _record(draft)
-        runs.pipeline.make_room()
+        countdown = runs.pipeline.countdown() if guard else None
+        runs.pipeline.make_room(countdown)
         if guard:
             outcomes = _to_await(draft, outcomes)
-            runs.pipeline.settle(outcomes)
+            runs.pipeline.settle(outcomes, countdown)
             _stop_at_a_loss(draft, outcomes)
     except BaseException as error:
         draft.abandon(error)
@@ -65,10 +66,11 @@ async def asubmit(runs: Runs, event_type: str, drafting: Drafting) -> None:
             outcomes = _record(draft, hurried=True)
         except NeedsTime:
             outcomes = await _record_on_a_thread(draft)
-        await runs.pipeline.amake_room()
+        countdown = runs.pipeline.countdown() if guard else None
+        await runs.pipeline.amake_room(countdown)
         if guard:
             outcomes = _to_await(draft, outcomes)
-            await runs.pipeline.asettle(outcomes)
+            await runs.pipeline.asettle(outcomes, countdown)
             _stop_at_a_loss(draft, outcomes)
     except (Exception, asyncio.CancelledError) as error:
         draft.abandon(error)

@@ -95,7 +95,7 @@ class Encoder:
         that is not the one encoded last, nothing made for that one is used again.
         """
         if previous is None or previous != self._last_batch:
-            self._open_runs, self._streams = OrderedDict(), OpenStreams()
+            self.forget_runs()
         elif end[:10] != self._day:
             # Retention removes whole days, so a day's batches must not need earlier ones.
             self._streams = OpenStreams()
@@ -144,6 +144,10 @@ class Encoder:
             )
         self._last_batch = number
         return Encoded(stored, pieces, min(first_batches, default=None), new_keys)
+
+    def forget_runs(self) -> None:
+        """Drops the keys and streams of the open runs. Any that goes on gets new ones."""
+        self._open_runs, self._streams = OrderedDict(), OpenStreams()
 
     def _key_for(self, stream_id: StreamId, ends: bool, new_keys: dict[str, bytes]) -> _Key | None:
         """The run's key, if contents are encrypted. Remembers the run until it ends."""

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from sqlite3 import connect
 
+from sanning_anchor._support.user_input import checked_reason
 from sanning_anchor.checks.findings import Findings
 from sanning_anchor.checks.links import check_link
 from sanning_anchor.checks.trust import Trust
@@ -26,8 +27,6 @@ from sanning_anchor.verifier.request import Request
 from sanning_anchor.verifier.selection import follow_writers
 from sanning_anchor.verifier.survey import Survey
 from sanning_anchor.verifier.verification import AcknowledgedWriter
-
-_MAX_REASON = 2000
 
 
 @dataclass
@@ -58,8 +57,7 @@ def acknowledge(
     Raises:
         UsageError: There is no reason or chain store, or a named writer is unknown or has closed.
     """
-    if not (isinstance(reason, str) and 0 < len(reason.strip()) <= _MAX_REASON):
-        raise UsageError(f"the reason must be 1 to {_MAX_REASON:,} characters of text")
+    reason = checked_reason(reason)
     named = {each.strip().lower() for each in ([writers] if isinstance(writers, str) else writers)}
     with ExitStack() as stack:
         key = stack.enter_context(key_at(signer))
@@ -95,9 +93,7 @@ def acknowledge(
                 raise UsageError(
                     f"the links of {writer.name} are in a separate chain store: give it"
                 )
-            elif signed := _sign(
-                stores.get("separate") or stores["own"], writer, key, reason.strip()
-            ):
+            elif signed := _sign(stores.get("separate") or stores["own"], writer, key, reason):
                 result.writers.append(signed)
         return result
 

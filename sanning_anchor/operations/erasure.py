@@ -8,6 +8,7 @@ from functools import partial
 
 from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor._support.retrying import retried
+from sanning_anchor._support.user_input import checked_reason
 from sanning_anchor.checks.trust import KeyLike
 from sanning_anchor.errors import StoreError, UsageError
 from sanning_anchor.formats.canonical import sha256
@@ -18,7 +19,6 @@ from sanning_anchor.operations.erasure_chain import (
     RETRY_SECONDS,
     Operator,
     agent_named,
-    checked_reason,
     operating,
 )
 from sanning_anchor.plugins import loading

@@ -21,13 +21,6 @@ from sanning_anchor.storage.chains import agent_slugs, links_of
 from sanning_anchor.storage.opening import OpenStore
 
 RETRY_SECONDS = 30
-_MAX_REASON = 1000
-
-
-def checked_reason(reason: str) -> str:
-    if not isinstance(reason, str) or not 0 < len(reason.strip()) <= _MAX_REASON:
-        raise UsageError(f"the reason must be text of 1 to {_MAX_REASON:,} characters")
-    return reason.strip().encode(errors="replace").decode()
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
+from sanning_anchor._support.user_input import checked_reason
 from sanning_anchor.checks.trust import KeyLike
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.links import Hold, slug
 from sanning_anchor.formats.record import check_identifier
 from sanning_anchor.operations.case_survey import Names, Survey, names_from
-from sanning_anchor.operations.erasure_chain import agent_named, checked_reason, operating
+from sanning_anchor.operations.erasure_chain import agent_named, operating
 from sanning_anchor.plugins.loading import Location
 from sanning_anchor.plugins.protocols import ChainStore, Signer
 from sanning_anchor.storage.opening import StoreLike, open_existing

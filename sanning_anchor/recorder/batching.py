@@ -106,6 +106,7 @@ class Batching:
             item = self._queue.popleft()
             self._ledger.fail([item], ALREADY_CLOSED)
             self._writers.cover(item.time)
+            self._writers.follow_run(item)
             self._writers.lose(item)
         self._writers.close(lambda: not self._stopped)
         self.finished = True
@@ -187,7 +188,9 @@ class Batching:
             if item.run_key in waiting_runs or not (item.ready or item.is_gap):
                 passed_over.append(item)
                 waiting_runs.add(item.run_key)
-            elif item.is_gap:
+                continue
+            writers.follow_run(item)
+            if item.is_gap:
                 writers.lose(item)
                 self.backlog.remove([item])
             else:

@@ -53,12 +53,17 @@ class Writer:
         """Whether it has its key, and its claim is on the way."""
         self.lost: dict[str, Owner] = {}
         """Its lost records that none of its stored checkpoints lists, by event id."""
-        self.successor: str | None = None
+        self._successor: str | None = None
         self.final: Batch | None = None
         """Sealed only once: an attempt that failed may have stored it, and nothing may follow."""
 
     def covers(self, moment: float) -> bool:
         return self.opens_at <= moment <= self.closes_at
+
+    def end(self, successor: str | None) -> None:
+        """It takes no more records. An outage may keep it for long, so its runs' state goes now."""
+        self._successor = successor
+        self._encoder.forget_runs()
 
     def delegate(self) -> None:
         """Has the signer certify a key made in memory, which then signs all else."""
@@ -118,6 +123,6 @@ class Writer:
             period=(start, end),
             lost=lost,
             final=final,
-            successor=self.successor if final else None,
+            successor=self._successor if final else None,
         )
         return signer.call(attempt, wanted), encoded.new_keys

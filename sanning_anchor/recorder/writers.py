@@ -79,8 +79,7 @@ class Writers:
     def _replace_current(self, new: Writer | None) -> None:
         old, self._current = self._current, new
         if old and self._appender:
-            if new and self._open_runs:
-                old.successor = new.identity.writer
+            old.end(new.identity.writer if new and self._open_runs else None)
             self._ending.append(old)
 
     def started(self, wanted: Wanted) -> Writer:
@@ -97,7 +96,8 @@ class Writers:
             writer.started = True
         return writer
 
-    def _follow_run(self, item: Item) -> None:
+    def follow_run(self, item: Item) -> None:
+        """Notes whether the record leaves its run open. Records must come in their run's order."""
         if item.run_open:
             self._open_runs.add(item.run_key)
         else:
@@ -105,7 +105,6 @@ class Writers:
 
     def lose(self, item: Item) -> None:
         """Has the next checkpoint list this record as lost."""
-        self._follow_run(item)
         if self._current and self._appender:
             owner = Owner(item.run_id, item.case_id)
             self._unlisted[item.event_id] = self._current.lost[item.event_id] = owner
@@ -129,8 +128,6 @@ class Writers:
             for item in items:
                 self.lose(item)
             return self._explain(error)
-        for item in items:
-            self._follow_run(item)
         return None
 
     def _explain(self, error: BaseException) -> str:

@@ -382,3 +382,38 @@ assert handler.is_complete
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert assert_verified(Path(tmp_path, "trail")).records == 3
+
+
+FORKING = f"""
+import os, sys
+from sanning_anchor import Anchorer, LocalEd25519Signer, recording, step
+
+anchorer = Anchorer(
+    environment="dev",
+    signer=LocalEd25519Signer.from_seed_hex("{SEED}"),
+    subject={{"type": "agent", "agent_id": "a"}},
+    log_store=sys.argv[1],
+    fail_closed=sys.argv[2] == "True",
+    timeout=20,
+)
+with recording(anchorer), step("before the fork", metadata={{"case_id": "4471"}}) as outer:
+    if os.fork():
+        assert os.wait()[1] == 0
+    else:
+        step("given its parent", parent=outer).start().end()
+        step("inside its parent").start().end()
+"""
+
+
+@pytest.mark.parametrize("fail_closed", [False, True])
+def test_a_forked_child_records_under_its_parents_step_and_does_not_end_it(fail_closed, tmp_path):
+    command = [sys.executable, "-W", "ignore", "-c", FORKING, tmp_path, str(fail_closed)]
+    subprocess.run(command, check=True)
+    assert parents(tmp_path) == {
+        "before the fork": None,
+        "given its parent": "before the fork",
+        "inside its parent": "before the fork",
+    }
+    assert {each.record["context"]["case_id"] for each in stored_steps(tmp_path)} == {"4471"}
+    assert endings(tmp_path) == [{"status": "completed"}] * 3
+    assert assert_verified(tmp_path).runs == 3

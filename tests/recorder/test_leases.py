@@ -1,5 +1,6 @@
 """Writers end with their lease, and what they sign lets a verifier rely on that."""
 
+import gc
 import itertools
 import random
 import threading
@@ -10,7 +11,10 @@ import orjson
 import pytest
 
 from sanning_anchor import AnchorCallbackHandler, Selection, SignerError, verify
+from sanning_anchor.formats import record
+from sanning_anchor.formats.encoding import Encoder
 from sanning_anchor.formats.links import Claim, Head, NamedLink, parse_link
+from sanning_anchor.recorder import batching
 from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from sanning_anchor.testing.samples import race
 from tests.support.faults import FaultyStore, RemoteSigner
@@ -102,6 +106,40 @@ def test_an_open_run_always_has_an_unclosed_writer(store, move_clock):
         handler.close()
     assert_writers_are_sound(store)
     assert assert_verified(store).runs == 1
+
+
+def test_a_run_whose_closing_record_is_lost_needs_no_successor(store, move_clock, monkeypatch):
+    monkeypatch.setattr(batching, "GATHER_SECONDS", 60)
+    with anchorer_on(store) as anchorer:
+        handler = open_run(anchorer)
+        with monkeypatch.context() as patch:
+            patch.setattr(record, "MAX_METADATA_BYTES", 0)
+            handler.close(raise_on_gaps=False)
+        assert [gap.event_type for gap in anchorer.gaps] == ["langchain.run_closed"]
+        move_clock(HOUR)
+        eventually(lambda: any(head.final for head in links_in(store, Head)))
+    assert len(links_in(store, Claim)) == 1
+    assert verify(store, KEY).verdict == "incomplete"
+
+
+def test_writers_that_wait_for_the_chain_store_keep_no_keys_or_streams(store, move_clock):
+    def encoders_with_open_runs():
+        gc.collect()
+        return sum(bool(each._open_runs) for each in gc.get_objects() if type(each) is Encoder)
+
+    before = encoders_with_open_runs()
+    with anchorer_on(store, key_store=MemoryKeyStore()) as anchorer:
+        store.links_fault = "down"
+        handler = open_run(anchorer)
+        for _ in range(4):
+            anchorer.flush()
+            move_clock(HOUR)
+            handler.on_agent_action("x", run_id="root")
+        anchorer.flush()
+        assert encoders_with_open_runs() <= before + 1
+        store.links_fault = None
+        handler.close()
+    assert_verified(store)
 
 
 def test_losses_that_a_writer_cannot_store_are_listed_by_the_next(store, move_clock):

@@ -4,15 +4,25 @@ import itertools
 import os
 import threading
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 from langchain_core.runnables import RunnableLambda
 
-from sanning_anchor import AnchorCallbackHandler, Selection, SignerUnavailableError, verify
+from sanning_anchor import (
+    AnchorCallbackHandler,
+    IncompleteTrailError,
+    Selection,
+    SignerUnavailableError,
+    recording,
+    step,
+    verify,
+)
 from sanning_anchor.recorder import backlog, ledger
 from sanning_anchor.recorder.item import Item
 from sanning_anchor.recorder.services import Service
+from sanning_anchor.recorder.threads import Countdown
 from sanning_anchor.testing.samples import race
 from tests.support.agents import QUESTION, Scripted, agent_with
 from tests.support.faults import FaultyStore, RemoteSigner
@@ -301,3 +311,23 @@ def test_waiting_for_room_ends_by_timeout(store, small_budgets, monkeypatch):
         asyncio.run(IGNORE.ainvoke("x", {"callbacks": [handler]}))
         assert {each.status for each in handler.results} == {"pending"}
         store.fault = None
+
+
+@pytest.mark.parametrize("on_a_loop", [False, True])
+def test_waiting_for_room_counts_towards_a_fail_closed_steps_timeout(on_a_loop, store, monkeypatch):
+    monkeypatch.setattr(backlog.Backlog, "is_worth_waiting_for", lambda self: True)
+    waited = []
+
+    def next_step(countdown, spare=0, real=Countdown.next_step):
+        if threading.current_thread() is threading.main_thread() and countdown not in waited:
+            waited.append(countdown)
+        return real(countdown, spare)
+
+    with anchorer_on(store, fail_closed=True, timeout=0.2) as anchorer:
+        store.fault = "hang"
+        with suppress(IncompleteTrailError), recording(anchorer), monkeypatch.context() as patch:
+            patch.setattr(Countdown, "next_step", next_step)
+            asyncio.run(step("pay").astart()) if on_a_loop else step("pay").start()
+        store.fault = None
+    assert anchorer.gaps
+    assert len(waited) == 1
