@@ -64,7 +64,7 @@ def fill_with_large_contents(store):
     return {"records": LARGE_CONTENTS + 3}
 
 
-def _row(label, browser, function, **arguments):
+def _row(browser, label, function, arguments):
     with scratch() as folder:
         store, path = f"{folder}/store", Path(folder, "report.html")
         records = measure_once(OURS, function, lambda: store, **arguments)["records"]
@@ -80,18 +80,28 @@ def _row(label, browser, function, **arguments):
     return f"{label}, {records:,} records", verifying, seconds, peak, size, opening, slowest
 
 
-def _rows(browser):
-    yield _row("Short runs", browser, "fleet.fill", workload="short", runs=RECORDS // 23)
-    yield _row("Long runs", browser, "fleet.fill", workload="long", runs=RECORDS // 167)
-    yield _row("Texts that do not repeat", browser, "report.fill_with_texts")
-    yield _row("Loose records", browser, "report.fill_with_loose_records")
-    yield _row("One run with contents of 1.5 MB", browser, "report.fill_with_large_contents")
-
-
-def report():
+def _table(title, *trails):
     from playwright.sync_api import sync_playwright
 
     header = ("", "`verify`, s", "with `--report`, s", "MB in the largest process", "page, MB")
+    header += ("opening in Chromium, s", "slowest search, s")
     with sync_playwright() as playwright:
-        header += ("opening in Chromium, s", "slowest search, s")
-        table("The report", header, _rows(chromium(playwright)))
+        browser = chromium(playwright)
+        table(title, header, (_row(browser, *trail) for trail in trails))
+
+
+def report():
+    _table(
+        "A full report",
+        ("Short runs", "fleet.fill", {"workload": "short", "runs": RECORDS // 23}),
+        ("Long runs", "fleet.fill", {"workload": "long", "runs": RECORDS // 167}),
+        ("Texts that do not repeat", "report.fill_with_texts", {}),
+        ("Loose records", "report.fill_with_loose_records", {}),
+    )
+
+
+def large_report():
+    _table(
+        "The report of large contents",
+        ("One run with contents of 1.5 MB", "report.fill_with_large_contents", {}),
+    )

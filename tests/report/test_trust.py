@@ -171,6 +171,7 @@ def test_the_copy_in_a_pack_says_that_it_is_only_a_view(view, office, tmp_path):
     page = view(read_zip(pack)["report.html"])
     expect(page.locator("#verdict")).to_contain_text("signer is unconfirmed")
     expect(page.locator(".verdict")).to_contain_text("This copy is not signed")
+    expect(page.locator(".verdict")).to_contain_text("these runs only")
     expect(page.locator("#only-a-view")).to_contain_text(
         "sanning-anchor verify 'claim 4471.zip' --key PUBLIC_KEY --report"
     )

@@ -99,7 +99,7 @@ def any_text(rng):
         "<b>",
         "&amp;",
     ]
-    parts += ["\u202e", "\x00", "\ufeff", "\U000e0041", '{"content":', "[", "\\u0041"]
+    parts += ["\u202e", "\x00", "\ufeff", "\U000e0041", '},{"', "[", "\\u0041"]
     return "".join(rng.choices(parts, k=rng.randrange(4))) + rng.choice(["", f"#{rng.random()}"])
 
 

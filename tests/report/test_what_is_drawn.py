@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect
 
-from sanning_anchor import Filters, bundle, erase, runs, verify
+from sanning_anchor import Filters, bundle, erase, recording, runs, step, verify
 from sanning_anchor.exports.report import choosing, contents, passes, render_report
 from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from sanning_anchor.verifier.examination import with_state
@@ -198,3 +198,17 @@ def test_large_contents_leave_room_for_the_answer(view, monkeypatch):
     assert "2 contents did not fit" in words(page.locator("#not-covered"))
     assert "too large for this page" in words(opened(page, ".step", "read_3"))
     assert "decision approved" in words(opened(page, ".step.answer"))
+
+
+def test_a_conversation_that_every_step_repeats_takes_room_once(view, monkeypatch):
+    monkeypatch.setattr(contents, "MAX_BYTES", 400_000)
+    items = []
+    with anchorer_on(store := MemoryStore()) as anchorer, recording(anchorer), step("talk"):
+        for number in range(40):
+            items.append({"role": "user", "text": f"{prose(2000, number)} turn {number}."})
+            with step(f"turn_{number}", kind="model", inputs={"input": items}):
+                pass
+    page = view(store)
+    assert "did not fit" not in words(page.locator("#not-covered"))
+    last = words(opened(page, ".step", "turn_39"))
+    assert all(f"turn {number}." in last for number in range(40))

@@ -14,8 +14,9 @@ _MAX_BYTES_OF_LARGE = 40 * 2**20
 _LARGE = 32 * 2**10
 _BYTES_OF_A_PART = 128
 
-# Each step repeats the conversation, so cutting before each message leaves few distinct pieces.
-_MESSAGE = b'{"content":'
+# Each step repeats the conversation, so cutting between the objects of a list leaves few distinct
+# pieces, whatever the framework.
+_JOINT = b'},{"'
 _NOTHING = -1
 
 
@@ -36,8 +37,14 @@ class Shelved(NamedTuple):
     findings: list[tuple[str, str]]
 
 
+def _pieces_of(content: bytes) -> list[bytes]:
+    """One piece if the content cannot fit, or its pieces would be too small to pay."""
+    is_worth_cutting = content.count(_JOINT) * _BYTES_OF_A_PART < len(content) <= MAX_BYTES
+    return content.split(_JOINT) if is_worth_cutting else [content]
+
+
 class Shelf:
-    """Holds contents as parts. A part is an earlier part, `_MESSAGE`, and a piece of bytes."""
+    """Holds contents as parts. A part is an earlier part, `_JOINT`, and a piece of bytes."""
 
     def __init__(self) -> None:
         self.records: dict[str, list[Shelved]] = {}
@@ -55,7 +62,7 @@ class Shelf:
             metadata = self._place([bytes(exact)])
         content = None
         if checked.content is not None:
-            content = self._place(checked.content.split(_MESSAGE, MAX_BYTES // _BYTES_OF_A_PART))
+            content = self._place(_pieces_of(checked.content))
         self.records.setdefault(checked.envelope.event_id, []).append(
             Shelved(
                 record.event_type,
@@ -91,7 +98,7 @@ class Shelf:
     def packed(self, **more: Any) -> bytes:
         """Base64 of gzip of one line of JSON, which has `more` too, and then the pieces' bytes."""
         head = {
-            "joint": _MESSAGE.decode(),
+            "joint": _JOINT.decode(),
             "lengths": list(map(len, self._pieces)),
             "parts": list(self._parts),
             "records": self.records,

@@ -14,7 +14,10 @@ class Entry {
     // What a search looks at: each row's own words, and its records.
     this.rows = [details, ...all(".step", details)].map((row) => ({
       row,
-      words: [row.firstElementChild.textContent + (row === details ? ` ${this.facets.case} ${this.facets.ids}` : "")],
+      words: [
+        row.firstElementChild.textContent +
+          (row === details ? ` ${this.facets.case} ${this.facets.ids}` : ""),
+      ],
       records: row.dataset.records ? recordsUnder(row, shelf) : [],
     }));
   }
@@ -45,8 +48,12 @@ class Finder {
   // Adds an option for each value that some run has, unless the page came with the options.
   offer(select) {
     if (select.length > 1) return;
-    const values = new Set([...this.entries, ...this.leftOut].flatMap(({ facets }) => facets[select.name]));
-    for (const value of [...values].slice(0, MAX_OPTIONS).sort(new Intl.Collator("en", { numeric: true }).compare)) {
+    const values = new Set(
+      [...this.entries, ...this.leftOut].flatMap(({ facets }) => facets[select.name]),
+    );
+    for (const value of [...values]
+      .slice(0, MAX_OPTIONS)
+      .sort(new Intl.Collator("en", { numeric: true }).compare)) {
       select.append(Object.assign(element("option", "", value), { value }));
     }
   }
@@ -69,10 +76,16 @@ class Finder {
     const search = (this.search = phrase ? new Search(phrase) : null);
     this.filters = all("select", this.form).filter((select) => select.value);
     this.inPart = search?.inShelf(this.shelf);
-    const passes = ({ facets }) => this.filters.every(({ name, value }) => facets[name].includes(value));
-    this.found = this.entries.filter((entry) => passes(entry) && (!search || entry.rows.some((row) => this.matchIn(row))));
-    const named = ({ name, facets }) => [name, facets.ids, facets.case, facets.agent, facets.tool].join(" ");
-    this.foundLeftOut = this.leftOut.filter((run) => passes(run) && (!search || search.next(named(run))));
+    const passes = ({ facets }) =>
+      this.filters.every(({ name, value }) => facets[name].includes(value));
+    this.found = this.entries.filter(
+      (entry) => passes(entry) && (!search || entry.rows.some((row) => this.matchIn(row))),
+    );
+    const named = ({ name, facets }) =>
+      [name, facets.ids, facets.case, facets.agent, facets.tool].join(" ");
+    this.foundLeftOut = this.leftOut.filter(
+      (run) => passes(run) && (!search || search.next(named(run))),
+    );
 
     for (const mark of this.marks.splice(0)) mark.remove();
     for (const details of this.opened.splice(0)) details.open = false;
@@ -94,7 +107,8 @@ class Finder {
 
   matchIn({ words, records }) {
     for (const { content, metadata, id, hash } of records) {
-      const match = this.inPart[content] ?? this.inPart[metadata] ?? this.search.atStartOf(id, hash);
+      const match =
+        this.inPart[content] ?? this.inPart[metadata] ?? this.search.atStartOf(id, hash);
       if (match) return match;
     }
     return this.search.firstIn(words);
@@ -107,7 +121,10 @@ class Finder {
     }
     this.display(this.shown);
     const rest = this.found.length - this.shown.size;
-    Object.assign(one("#more"), { hidden: rest <= 0, textContent: `Show more (${rest.toLocaleString("en")} to go)` });
+    Object.assign(one("#more"), {
+      hidden: rest <= 0,
+      textContent: `Show more (${rest.toLocaleString("en")} to go)`,
+    });
   }
 
   display(entries) {
@@ -126,26 +143,40 @@ class Finder {
   reveal(details) {
     const entry = this.entries.find((each) => each.details === details);
     if (!this.found.includes(entry)) this.choose({});
-    this.show(this.found.filter((each) => each === entry || (entry.facets.case.length && each.case === entry.case)));
+    this.show(
+      this.found.filter(
+        (each) => each === entry || (entry.facets.case.length && each.case === entry.case),
+      ),
+    );
   }
 
   revealBeside(doubt) {
     this.choose({});
-    const after = this.entries.findIndex(({ details }) => doubt.compareDocumentPosition(details) & Node.DOCUMENT_POSITION_FOLLOWING);
-    this.show(after < 0 ? this.entries.slice(-1) : this.entries.slice(Math.max(after - 1, 0), after + 1));
+    const after = this.entries.findIndex(
+      ({ details }) => doubt.compareDocumentPosition(details) & Node.DOCUMENT_POSITION_FOLLOWING,
+    );
+    this.show(
+      after < 0 ? this.entries.slice(-1) : this.entries.slice(Math.max(after - 1, 0), after + 1),
+    );
   }
 
   // Later steps repeat the conversation, so the same words are quoted only where they first occur.
   markMatches(entry) {
-    const matches = entry.rows.map((row) => [row.row, this.matchIn(row)]).filter(([, match]) => match);
+    const matches = entry.rows
+      .map((row) => [row.row, this.matchIn(row)])
+      .filter(([, match]) => match);
     const steps = matches.filter(([row]) => row.matches(".step:not(.wrapper)"));
     const quoted = new Set();
     const mark = (row, [before, found, after], isRepeat) => {
-      const quote = isRepeat ? note("Found here too") : [note("Found: "), before, element("mark", "", found), after];
+      const quote = isRepeat
+        ? note("Found here too")
+        : [note("Found: "), before, element("mark", "", found), after];
       this.marks.push(row.firstElementChild.appendChild(element("span", "excerpt", quote)));
     };
     mark(entry.details, excerptOf((steps[0] ?? matches[0])[1]));
-    for (const [row, match] of steps.length ? steps : matches.filter(([row]) => row !== entry.details)) {
+    for (const [row, match] of steps.length
+      ? steps
+      : matches.filter(([row]) => row !== entry.details)) {
       const excerpt = excerptOf(match);
       mark(row, excerpt, quoted.has(excerpt.join("")));
       quoted.add(excerpt.join(""));
@@ -156,32 +187,62 @@ class Finder {
     const list = one("#left-out-runs");
     if (!list) return;
     if (!from) list.replaceChildren();
-    filled(list, this.foundLeftOut.slice(from, from + NAMED_AT_ONCE).map(({ id, start, name, facets }) => {
-      const flags = [
-        ...facets.outcome.filter((each) => each !== "completed").map((each) => this.shelf.outcomes[each]),
-        ...facets.finding.flatMap((kind) => this.shelf.kinds[kind]?.[1] ?? []),
-      ];
-      const about = [facets.case.map((each) => `case ${each}`), facets.agent, when(start)].flat().join(" · ");
-      return element("li", "", element("b", "", name), ` · ${about} `, element("code", "", id), flags.map((each) => element("span", "badge incomplete", each)));
-    }));
+    filled(
+      list,
+      this.foundLeftOut.slice(from, from + NAMED_AT_ONCE).map(({ id, start, name, facets }) => {
+        const flags = [
+          ...facets.outcome
+            .filter((each) => each !== "completed")
+            .map((each) => this.shelf.outcomes[each]),
+          ...facets.finding.flatMap((kind) => this.shelf.kinds[kind]?.[1] ?? []),
+        ];
+        const about = [facets.case.map((each) => `case ${each}`), facets.agent, when(start)]
+          .flat()
+          .join(" · ");
+        return element(
+          "li",
+          "",
+          element("b", "", name),
+          ` · ${about} `,
+          element("code", "", id),
+          flags.map((each) => element("span", "badge incomplete", each)),
+        );
+      }),
+    );
     const rest = this.foundLeftOut.length - from - NAMED_AT_ONCE;
     const onclick = () => this.listLeftOut(from + NAMED_AT_ONCE);
-    Object.assign(one("#more-left-out"), { hidden: rest <= 0, textContent: `List more (${rest.toLocaleString("en")} to go)`, onclick });
+    Object.assign(one("#more-left-out"), {
+      hidden: rest <= 0,
+      textContent: `List more (${rest.toLocaleString("en")} to go)`,
+      onclick,
+    });
   }
 
   outcome() {
     const sum = (entries) => {
       const runs = entries.filter(({ details }) => details.matches(".run")).length;
       const loose = entries.length - runs;
-      return [(runs || !loose) && counted(runs, "run"), loose && `${counted(loose, "record")} outside a run`].filter(Boolean).join(" and ");
+      return [
+        (runs || !loose) && counted(runs, "run"),
+        loose && `${counted(loose, "record")} outside a run`,
+      ]
+        .filter(Boolean)
+        .join(" and ");
     };
     if (!this.isNarrowed) return `${sum(this.entries)}.`;
     const { unsearched } = this.shelf;
     return [
       this.found.length ? `Found ${sum(this.found)}.` : "Nothing on this page matches.",
-      this.foundLeftOut.length && `${this.foundLeftOut.length.toLocaleString("en")} more that match are not drawn, and are named below.`,
-      this.search && this.leftOut.length && "The contents of runs that are not drawn were not searched.",
-      this.search && unsearched && `${counted(unsearched, "content")} could not be searched: erased, encrypted, withheld, gone or too large.`,
-    ].filter(Boolean).join(" ");
+      this.foundLeftOut.length &&
+        `${this.foundLeftOut.length.toLocaleString("en")} more that match are not drawn, and are named below.`,
+      this.search &&
+        this.leftOut.length &&
+        "The contents of runs that are not drawn were not searched.",
+      this.search &&
+        unsearched &&
+        `${counted(unsearched, "content")} could not be searched: erased, encrypted, withheld, gone or too large.`,
+    ]
+      .filter(Boolean)
+      .join(" ");
   }
 }

@@ -8,7 +8,11 @@ class Printing {
     addEventListener("afterprint", () => this.restore());
     one("#print").addEventListener("click", () => print());
     finder.form.addEventListener("found", () => this.label());
-    document.addEventListener("toggle", ({ target }) => target.matches(".entry") && this.label(), true);
+    document.addEventListener(
+      "toggle",
+      ({ target }) => target.matches(".entry") && this.label(),
+      true,
+    );
     this.label();
   }
 
@@ -31,7 +35,9 @@ class Printing {
     for (const { details } of chosen) {
       const view = new View({ printed: new Set() });
       this.open(details);
-      for (const row of [details, ...all(".step", details)].filter((each) => each.dataset.records && !this.isFolded(each))) {
+      for (const row of [details, ...all(".step", details)].filter(
+        (each) => each.dataset.records && !this.isFolded(each),
+      )) {
         const panel = panelOf(row, finder.shelf, view);
         panel.className = "printed";
         this.open(row).append(panel);
@@ -39,9 +45,16 @@ class Printing {
       }
     }
     for (const details of all("details.fold.on-paper")) this.open(details);
-    const how = [finder.search && `the words “${finder.form.elements.phrase.value}”`, ...finder.filters.map((select) => `${select.name} ${select.selectedOptions[0].text}`)];
+    const how = [
+      finder.search && `the words “${finder.form.elements.phrase.value}”`,
+      ...finder.filters.map((select) => `${select.name} ${select.selectedOptions[0].text}`),
+    ];
     const by = finder.isNarrowed ? `, chosen by ${how.filter(Boolean).join(", ")}` : "";
-    one("#printed").replaceChildren(spelled(`Runs and other records printed whole: ${chosen.length} of ${finder.entries.length}${by}.`));
+    one("#printed").replaceChildren(
+      spelled(
+        `Runs and other records printed whole: ${chosen.length} of ${finder.entries.length}${by}.`,
+      ),
+    );
   }
 
   isFolded(row) {

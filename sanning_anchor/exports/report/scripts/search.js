@@ -7,7 +7,9 @@ const SHORTEST_ID = 8;
 const CONTEXT = 50;
 
 const unescaped = (text) =>
-  text.replace(ESCAPE, (_, code, letter) => (code ? String.fromCharCode(parseInt(code, 16)) : "bfnrt".includes(letter) ? " " : letter));
+  text.replace(ESCAPE, (_, code, letter) =>
+    code ? String.fromCharCode(parseInt(code, 16)) : "bfnrt".includes(letter) ? " " : letter,
+  );
 
 // A content may be plain text, JSON, or JSON within a text of JSON. The most readable comes first.
 function readingsOf(text) {
@@ -18,7 +20,11 @@ function readingsOf(text) {
 
 class Search {
   constructor(phrase) {
-    const literally = (form) => phrase.normalize(form).replace(/[$()*+./?[\\\]^{|}]/g, "\\$&").replace(/\s+/g, "\\s+");
+    const literally = (form) =>
+      phrase
+        .normalize(form)
+        .replace(/[$()*+./?[\\\]^{|}]/g, "\\$&")
+        .replace(/\s+/g, "\\s+");
     this.pattern = new RegExp([...new Set(["NFC", "NFD"].map(literally))].join("|"), "gi");
     this.phrase = phrase.toLowerCase();
     this.skipsIds = phrase.length < SHORTEST_ID && /^[0-9a-f-]+$/i.test(phrase);
@@ -26,7 +32,7 @@ class Search {
 
   next(text, from = 0) {
     this.pattern.lastIndex = from;
-    for (let match; (match = this.pattern.exec(text)); ) {
+    for (let match; (match = this.pattern.exec(text));) {
       const around = text.slice(Math.max(match.index - 31, 0), match.index + 32);
       if (!(this.skipsIds && ID.test(around))) return match;
     }
@@ -55,7 +61,8 @@ class Search {
   split(text) {
     const parts = [];
     let at = 0;
-    for (let match; (match = this.next(text, at)); at = match.index + match[0].length) parts.push(text.slice(at, match.index), match[0]);
+    for (let match; (match = this.next(text, at)); at = match.index + match[0].length)
+      parts.push(text.slice(at, match.index), match[0]);
     return [...parts, text.slice(at)];
   }
 
@@ -63,7 +70,8 @@ class Search {
   inShelf(shelf) {
     const inPiece = shelf.readings.map((readings) => this.firstIn(readings));
     const inPart = [];
-    for (const [before, piece] of shelf.parts) inPart.push(inPiece[piece] ?? inPart[before] ?? null);
+    for (const [before, piece] of shelf.parts)
+      inPart.push(inPiece[piece] ?? inPart[before] ?? null);
     return inPart;
   }
 }
@@ -71,8 +79,19 @@ class Search {
 // The words around a match, as far as the JSON text or member that holds it.
 function excerptOf({ input, index, 0: found }) {
   const end = index + found.length;
-  const before = input.slice(Math.max(index - CONTEXT, 0), index).split(/[{[]"?|,\s?"/).at(-1);
+  const before = input
+    .slice(Math.max(index - CONTEXT, 0), index)
+    .split(/[{[]"?|,\s?"/)
+    .at(-1);
   const [after] = input.slice(end, end + CONTEXT).split(/"?[}\]]|"?,\s?"/);
-  const tidy = (text) => text.replace(/":\s*"?/g, ": ").replace(/\s+/g, " ").toWellFormed();
-  return [(before.length === CONTEXT ? "…" : "") + tidy(before), found, tidy(after) + (after.length === CONTEXT ? "…" : "")];
+  const tidy = (text) =>
+    text
+      .replace(/":\s*"?/g, ": ")
+      .replace(/\s+/g, " ")
+      .toWellFormed();
+  return [
+    (before.length === CONTEXT ? "…" : "") + tidy(before),
+    found,
+    tidy(after) + (after.length === CONTEXT ? "…" : ""),
+  ];
 }

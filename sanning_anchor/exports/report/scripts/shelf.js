@@ -20,15 +20,27 @@ class Shelf {
 
   recordsOf(eventIds) {
     return [...new Set(eventIds)].flatMap((id) =>
-      (this.records[id] ?? []).map(([type, time, hash, length, state, content, metadata, findings]) => (
-        { id, type, time, hash, length, state, content, metadata, findings }
-      )));
+      (this.records[id] ?? []).map(
+        ([type, time, hash, length, state, content, metadata, findings]) => ({
+          id,
+          type,
+          time,
+          hash,
+          length,
+          state,
+          content,
+          metadata,
+          findings,
+        }),
+      ),
+    );
   }
 
   bytesOf(last) {
     const joint = new TextEncoder().encode(this.joint);
     const backwards = [];
-    for (let part = last; part !== NOTHING; part = this.parts[part][0]) backwards.push(this.pieces[this.parts[part][1]], joint);
+    for (let part = last; part !== NOTHING; part = this.parts[part][0])
+      backwards.push(this.pieces[this.parts[part][1]], joint);
     backwards.pop();
     const bytes = new Uint8Array(backwards.reduce((sum, each) => sum + each.length, 0));
     backwards.reduceRight((at, each) => (bytes.set(each, at), at + each.length), 0);

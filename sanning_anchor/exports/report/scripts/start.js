@@ -24,7 +24,10 @@ function start(shelf) {
   all("details[data-records][open]").forEach(fill);
   document.addEventListener("toggle", ({ target }) => fill(target), true);
   // A link to where the page already is fires no hashchange.
-  document.addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && follow(location.hash, finder));
+  document.addEventListener(
+    "click",
+    ({ target }) => target.closest("a")?.hash === location.hash && follow(location.hash, finder),
+  );
   addEventListener("hashchange", () => follow(location.hash, finder));
   follow(location.hash, finder);
   document.body.classList.add("ready");
@@ -37,9 +40,12 @@ addEventListener("DOMContentLoaded", () => {
   for (const control of all("#finder, .tools")) control.hidden = false;
   const followCheckbox = () => document.body.classList.toggle("unfolds", one("#wrappers").checked);
   one("#wrappers").addEventListener("change", followCheckbox);
-  Shelf.unpack(one("#shelf").dataset.contents).then(start).catch((error) => {
-    document.documentElement.classList.remove("unpacking");
-    one("#found").textContent = `This browser cannot unpack the contents, so steps do not open and nothing is searched: ${error}`;
-  });
+  Shelf.unpack(one("#shelf").dataset.contents)
+    .then(start)
+    .catch((error) => {
+      document.documentElement.classList.remove("unpacking");
+      one("#found").textContent =
+        `This browser cannot unpack the contents, so steps do not open and nothing is searched: ${error}`;
+    });
   one("#shelf").remove();
 });
