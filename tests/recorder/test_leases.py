@@ -14,7 +14,6 @@ from sanning_anchor import AnchorCallbackHandler, Selection, SignerError, verify
 from sanning_anchor.formats import record
 from sanning_anchor.formats.encoding import Encoder
 from sanning_anchor.formats.links import Claim, Head, NamedLink, parse_link
-from sanning_anchor.recorder import batching
 from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from sanning_anchor.testing.samples import race
 from tests.support.faults import FaultyStore, RemoteSigner
@@ -109,7 +108,6 @@ def test_an_open_run_always_has_an_unclosed_writer(store, move_clock):
 
 
 def test_a_run_whose_closing_record_is_lost_needs_no_successor(store, move_clock, monkeypatch):
-    monkeypatch.setattr(batching, "GATHER_SECONDS", 60)
     with anchorer_on(store) as anchorer:
         handler = open_run(anchorer)
         with monkeypatch.context() as patch:
