@@ -20,6 +20,7 @@ from sanning_anchor_backends.key_names import (
     MARKER_TEXT,
     key_of,
     names_in,
+    read_key,
 )
 
 
@@ -65,7 +66,7 @@ class BucketKeyStore(ABC):
         self._bucket.put_if_absent(key_of(name), key)
 
     def get(self, name: str) -> bytes | None:
-        return self._bucket.get(key_of(name))
+        return read_key(self._bucket, name)
 
     def names(self, prefix: str) -> Iterator[str]:
         return names_in(self._bucket.list(KEYS + prefix))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from sanning_anchor import StoredObject, UsageError
+from sanning_anchor import ConfigurationError, ObjectStore, StoredObject, UsageError
 
 KEYS = "keys/"
 KEYS_MARKER = "sanning-anchor-keys.json"
@@ -20,6 +20,15 @@ def key_of(name: str) -> str:
     key = f"{KEYS}{name}.key"
     if not _KEY.fullmatch(key):
         raise UsageError(f"{name!r:.80} is not the name of a key")
+    return key
+
+
+def read_key(objects: ObjectStore, name: str) -> bytes | None:
+    """Refuses a place that is no key store, where every key would seem to have been deleted."""
+    # A crash can leave an empty file, whose key was never used.
+    key = objects.get(key_of(name)) or None
+    if key is None and objects.get(KEYS_MARKER) is None:
+        raise ConfigurationError(f"{objects} is not a key store: it has no {KEYS_MARKER}")
     return key
 
 

@@ -23,7 +23,7 @@ _DECIMAL_BITS = 10_000
 
 Conversion = Callable[["Walk", Any, int], Any]
 Copies = dict[int, tuple[Any, int, object]]
-"""By the id of a mapping that a run has recorded: its copy, the size of that, and itself."""
+"""By the id of a mapping that a run has recorded: its copy, the size of that, and its pattern."""
 
 
 class NeedsCare(Exception):
@@ -32,6 +32,28 @@ class NeedsCare(Exception):
 
 class NeedsTime(Exception):
     """A hurried walk met a value that would hold an event loop for too long."""
+
+
+class _Exactly:
+    """Equal only to the same number of the same type. To Python, 1, 1.0 and True are equal."""
+
+    __slots__ = ("_number",)
+
+    def __init__(self, number: object) -> None:
+        self._number = number
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self._number) and other == self._number
+
+
+def _pattern(copy: Any) -> Any:
+    """What equals a value only if that value would be copied as `copy` again."""
+    kind = type(copy)
+    if kind is dict:
+        return {key: item if type(item) is str else _pattern(item) for key, item in copy.items()}
+    if kind is list:
+        return [_pattern(item) for item in copy]
+    return copy if kind is str or copy is None else _Exactly(copy)
 
 
 class Walk:
@@ -80,11 +102,11 @@ class Walk:
     def recurring(self, value: dict[str, Any], depth: int) -> Any:
         """`mapping` for what many steps of a run repeat, such as a message.
 
-        Comparing it with its earlier copy costs a third of copying it again.
+        Comparing it with its earlier copy costs far less than copying it again.
         """
         if earlier := self.copies.get(id(value)):
             try:
-                is_unchanged = earlier[0] == value
+                is_unchanged = earlier[2] == value
             except Exception:
                 is_unchanged = False
             if is_unchanged:
@@ -95,7 +117,7 @@ class Walk:
         if self.size - size <= _LARGEST_COPY and len(self.errors) == errors:
             if len(self.copies) >= _MAX_COPIES:
                 self.copies.clear()
-            self.copies[id(value)] = copy, self.size - size, value
+            self.copies[id(value)] = copy, self.size - size, _pattern(copy)
         return copy
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:

@@ -111,6 +111,7 @@ def test_a_name_cannot_leave_the_folder(tmp_path):
 
 def test_a_folder_keeps_one_private_file_for_a_key_and_mends_one_that_a_crash_left(tmp_path):
     store = open_key_store(tmp_path)
+    store.prepare()
     (tmp_path / "keys/a").mkdir(parents=True)
     os.close(os.open(tmp_path / "keys/a/b.key", os.O_CREAT, 0o600))
     assert store.get("a/b") is None
@@ -130,6 +131,7 @@ def test_doctor_knows_a_key_store(tmp_path):
 def test_s3_deletes_old_versions_and_markers(s3_server):
     bucket, admin = s3_server.new_bucket(locked=True), s3_server.admin
     store, place = open_key_store(s3_server.url(bucket)), {"Key": "trail/keys/a/b.key"}
+    store.prepare()
     store.put("a/b", KEY)
     admin.put_object(Bucket=bucket, Body=KEY, **place)
     admin.delete_object(Bucket=bucket, **place)
@@ -140,6 +142,7 @@ def test_s3_deletes_old_versions_and_markers(s3_server):
 
 def test_s3_deletes_without_versioning(s3_server):
     store = open_key_store(s3_server.url(s3_server.new_bucket()))
+    store.prepare()
     store.put("a/b", KEY)
     store.delete("a/b")
     assert store.get("a/b") is None

@@ -29,6 +29,7 @@ BENCHMARKS = {
     "copying": "copying",
     "reading": "reading",
     "report": "report",
+    "large_report": "report",
 }
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():

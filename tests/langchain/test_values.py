@@ -218,18 +218,20 @@ def test_a_large_value_is_frozen_off_the_loop(anchorer, store):
     assert [each is threading.main_thread() for each in threads] == [True, False]
 
 
-def test_a_message_that_changes_between_steps(anchorer, store):
-    message = AIMessage("", tool_calls=[{"name": "pay", "args": {"amount": 7200}, "id": "c"}])
+@pytest.mark.parametrize(("before", "after"), [(7200, 4000), (1, True), (False, 0), (2, 2.0)])
+def test_a_message_that_changes_between_steps(before, after, anchorer, store):
+    message = AIMessage("", tool_calls=[{"name": "pay", "args": {"amount": before}, "id": "c"}])
 
     def edit(message):
-        message.tool_calls[0]["args"]["amount"] = 4000
+        message.tool_calls[0]["args"]["amount"] = after
         return message
 
     record(anchorer, RunnableLambda(lambda same: same) | edit, message)
     values = [
         each.value.get("inputs") or each.value["outputs"] for each in stored_steps(store)[:-1]
     ]
-    assert [each["tool_calls"][0]["args"]["amount"] for each in values] == [7200] * 4 + [4000] * 2
+    amounts = [each["tool_calls"][0]["args"]["amount"] for each in values]
+    assert repr(amounts) == repr([before] * 4 + [after] * 2)
 
 
 def test_the_value_is_the_one_at_the_callback(anchorer, store):

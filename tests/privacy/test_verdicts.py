@@ -52,6 +52,12 @@ def test_a_key_that_is_gone_with_no_erasure_fails_that_run_only(scene, fate):
     assert result.verdict_of(scene.jane[0]) == "verified"
 
 
+def test_a_mistyped_key_store_is_refused_and_gives_no_verdict(scene, tmp_path):
+    for mistyped in (tmp_path, tmp_path / "kyes"):
+        with pytest.raises(api.ConfigurationError, match="is not a key store"):
+            scene.verify(key_store=mistyped)
+
+
 def test_an_erasure_counts_only_under_a_key_trusted_for_that_agent(scene):
     scene.erase("john", signer=OPERATOR)
     for agent, verdict in (("claims-triage", "verified"), ("billing", "failed")):

@@ -12,6 +12,7 @@ from sanning_anchor_backends.key_names import (
     MARKER_TEXT,
     key_of,
     names_in,
+    read_key,
 )
 from sanning_anchor_backends.local.folder import Folder, write_durably
 
@@ -39,8 +40,7 @@ class FolderKeyStore:
         self._folder.write(key_of(name), partial(write_durably, data=key))
 
     def get(self, name: str) -> bytes | None:
-        # A crash can leave an empty file, whose key was never used.
-        return self._folder.get(key_of(name)) or None
+        return read_key(self._folder, name)
 
     def names(self, prefix: str) -> Iterator[str]:
         return names_in(self._folder.list(KEYS + prefix))
