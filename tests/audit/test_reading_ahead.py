@@ -14,4 +14,5 @@ def test_large_results_are_read_one_at_a_time_and_none_is_skipped():
     results = dict(prefetch(read, range(100), lambda result: result[0] in large))
     assert list(results) == list(range(100))
     assert all(results[number] for number in large[10:])
-    assert not (results[20] or results[90])
+    assert not (results[20])
+    assert not (results[90])
