@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
-import pyarrow.json as pj
 import pyarrow.parquet as pq
 
 from sanning_anchor.query.rows import CONTENT_COLUMNS, StepRow
@@ -32,26 +31,30 @@ _TYPES = {
     "decisions": pa.list_(pa.struct(_fields(Decided, {}))),
     "files": pa.list_(pa.struct(_fields(StepFile, {"byte_length": pa.int64()}))),
 }
-_AS_TEXT = pa.schema(_fields(StepRow, _TYPES))
 _SCHEMA = pa.schema(_fields(StepRow, _TYPES | dict.fromkeys(CONTENT_COLUMNS, pa.json_())))
 
 
-def _if_valid(time: str | None) -> str | None:
+def _moment(time: str | None) -> datetime | None:
     """A forged record may have a 13th month."""
     try:
-        return time if time and datetime.fromisoformat(time) else None
+        return datetime.fromisoformat(time) if time else None
     except ValueError:
         return None
 
 
+def _column(name: str, values: tuple[Any, ...]) -> Any:
+    if name in ("start", "end"):
+        return list(map(_moment, values))
+    return msgspec.to_builtins(values) if name in ("decisions", "files") else values
+
+
 def _as_table(rows: list[StepRow], pool: Any) -> Any:
-    """By way of JSON, since `pyarrow.array` would load pandas, which takes 60 MB."""
-    for row in rows:
-        row.start, row.end = _if_valid(row.start), _if_valid(row.end)
-    lines = msgspec.json.Encoder().encode_lines(rows)
-    reading = pj.ReadOptions(use_threads=False, block_size=len(lines) + 1)
-    parsing = pj.ParseOptions(explicit_schema=_AS_TEXT)
-    return pj.read_json(pa.BufferReader(lines), reading, parsing, pool).cast(_SCHEMA)
+    columns = zip(*map(msgspec.structs.astuple, rows), strict=True)
+    arrays = [
+        pa.array(_column(field.name, values), field.type, memory_pool=pool)
+        for field, values in zip(_SCHEMA, columns, strict=True)
+    ]
+    return pa.Table.from_arrays(arrays, schema=_SCHEMA)
 
 
 def write_parquet(chunks: Iterable[list[StepRow]], path: Path) -> None:

@@ -51,6 +51,13 @@ def _write_json_lines(chunks: Iterable[list[StepRow]], path: Path) -> None:
             file.write(encoder.encode_lines(rows))
 
 
+def _write_parquet(chunks: Iterable[list[StepRow]], path: Path) -> None:
+    """Loads pyarrow only now, when the verifier has given its memory back."""
+    from sanning_anchor.exports.parquet import write_parquet
+
+    write_parquet(chunks, path)
+
+
 def _format_of(out: str | os.PathLike[str]) -> tuple[_Write, bytes]:
     """How to write the file, and what such a file starts with."""
     suffix = Path(out).suffix.lower()
@@ -60,9 +67,7 @@ def _format_of(out: str | os.PathLike[str]) -> tuple[_Write, bytes]:
         raise UsageError(f"cannot tell the format of {out}: end its name in .parquet or .jsonl")
     if find_spec("pyarrow") is None:
         raise UsageError(missing_extra("Parquet", "parquet"))
-    from sanning_anchor.exports.parquet import write_parquet
-
-    return write_parquet, b"PAR1"
+    return _write_parquet, b"PAR1"
 
 
 def table(

@@ -81,6 +81,15 @@ def test_any_loose_content_gives_a_valid_row(tmp_path, name):
     assert [json.loads(text) for (text,) in found] == [*expected, "NaN"]
 
 
+@each_format
+def test_a_large_content_is_exported_whole(tmp_path, name):
+    with anchorer_on(tmp_path / "store") as anchorer, recording(anchorer):
+        step("scan")(lambda: "é" * 3_000_000)()
+    table(tmp_path / "store", tmp_path / name, KEY)
+    ((text,),) = duckdb.sql(f"SELECT outputs FROM '{tmp_path / name}'").fetchall()
+    assert text.count("é") == 3_000_000
+
+
 @pytest.mark.parametrize("trust", [(), ("--key", KEY), ("--key", OTHER_KEY)])
 def test_it_exits_as_verify_does(claim, tmp_path, trust):
     code, _ = printed("table", claim.store, "--out", tmp_path / "t.jsonl", *trust)
