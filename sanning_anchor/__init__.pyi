@@ -7,6 +7,7 @@ from ._version import __version__ as __version__
 from .capture.recording import recording as recording
 from .capture.step import current_reference as current_reference
 from .capture.step import step as step
+from .checks.erasures import CheckedErasure as CheckedErasure
 from .checks.findings import Finding as Finding
 from .checks.trust import TrustedKey as TrustedKey
 from .errors import AnchorError as AnchorError
@@ -75,8 +76,12 @@ from .query.queries import show as show
 from .query.rows import StepRow as StepRow
 from .query.rows import Steps as Steps
 from .query.rows import steps as steps
+from .query.step import Decided as Decided
+from .query.step import RecordRef as RecordRef
 from .query.step import Step as Step
+from .query.step import StepFile as StepFile
 from .query.story import LooseRecord as LooseRecord
+from .query.story import Origin as Origin
 from .query.story import Run as Run
 from .query.story import Story as Story
 from .query.summary import RunSummary as RunSummary
@@ -94,4 +99,5 @@ from .verifier.key_file import read_key_file as read_key_file
 from .verifier.verification import AcknowledgedWriter as AcknowledgedWriter
 from .verifier.verification import OutsideReference as OutsideReference
 from .verifier.verification import Signatory as Signatory
+from .verifier.verification import SignedErasure as SignedErasure
 from .verifier.verification import Verification as Verification

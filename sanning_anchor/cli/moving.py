@@ -27,7 +27,7 @@ def _transfer(move: "Callable[..., Transfer]", as_json: bool, **given: Any) -> i
     else:
         say(f"Copied {counted(result.copied, 'item')}; {result.already_there:,} already there.")
         if result.without_content:
-            say(f"  {counted(result.without_content, 'record')} without content: the key is gone")
+            say(f"  {counted(result.without_content, 'record')} without content: it was erased")
         for problem in result.problems:
             say(f"  not copied: {problem}", "red")
     return int(bool(result.problems))

@@ -25,6 +25,8 @@ def content_limit(count: int) -> int:
 
 
 class Entry(NamedTuple):
+    """One record in a batch, with its signed envelope and its content."""
+
     envelope: bytes
     record: bytes
     content: bytes | None

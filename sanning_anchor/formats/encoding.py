@@ -27,7 +27,7 @@ _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(
 )
 
 
-class Origin(NamedTuple):
+class ContentOwner(NamedTuple):
     """Whose content an entry holds."""
 
     owner: str
@@ -83,7 +83,7 @@ class Encoder:
     def encode(
         self,
         entries: Sequence[Entry],
-        origins: Sequence[Origin],
+        owners: Sequence[ContentOwner],
         *,
         number: int,
         previous: int | None,
@@ -91,7 +91,7 @@ class Encoder:
     ) -> Encoded:
         """Encodes batch `number`, whose period ends at the time `end`.
 
-        `origins` has one item for each entry. `previous` is the last batch known to be stored. If
+        `owners` has one item for each entry. `previous` is the last batch known to be stored. If
         that is not the one encoded last, nothing made for that one is used again.
         """
         if previous is None or previous != self._last_batch:
@@ -102,10 +102,10 @@ class Encoder:
         self._last_batch, self._day = None, end[:10]
 
         contents: dict[StreamId, dict[int, bytes]] = defaultdict(dict)
-        for at, (entry, origin) in enumerate(zip(entries, origins, strict=True)):
+        for at, (entry, whose) in enumerate(zip(entries, owners, strict=True)):
             if entry.content is not None:
-                contents[origin[:2]][at] = entry.content
-        ended = {origin[:2] for origin in origins if origin.last}
+                contents[whose[:2]][at] = entry.content
+        ended = {whose[:2] for whose in owners if whose.last}
 
         stored, pieces, first_batches, now = list(entries), [], [], to_epoch(end)
         new_keys: dict[str, bytes] = {}

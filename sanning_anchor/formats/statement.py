@@ -22,6 +22,8 @@ def message_for(kind: Kind, body: bytes) -> bytes:
 
 
 class Signed(NamedTuple):
+    """A statement as canonical JSON, and the Ed25519 signature of `message_for` it."""
+
     body: bytes
     signature: bytes
 

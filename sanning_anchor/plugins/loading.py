@@ -231,6 +231,11 @@ def location_of(store: object) -> str | None:
     return store.location() if supports(store, Located) else None
 
 
+def is_same_place(store: object, other: object) -> bool:
+    place = location_of(store)
+    return store is other or (place is not None and place == location_of(other))
+
+
 def require_apart(keys: KeyStore, *stores: object) -> None:
     """Raises `ConfigurationError` if `keys` is one of `stores`, or lies inside one.
 

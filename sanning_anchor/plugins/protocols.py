@@ -153,7 +153,11 @@ class KeyStore(Protocol):
         """
 
     def get(self, name: str) -> bytes | None:
-        """Returns the key, or None if there is none."""
+        """Returns the key, or None if there is none.
+
+        Raises:
+            ConfigurationError: No key store was ever prepared here, as after a typo in its URL.
+        """
 
     def names(self, prefix: str) -> Iterable[str]:
         """Returns the names that start with `prefix` and have any version left, in any order."""

@@ -163,6 +163,7 @@ class Anchorer:
 
     @property
     def fail_closed(self) -> bool:
+        """Whether steps wait for their records, and a run stops when one is lost."""
         return self._settings.fail_closed
 
     @property

@@ -133,11 +133,6 @@ def _open_plane(given: Mapping[str, Any]) -> "Plane":
         return Plane(api_key, given["base_url"], given["timeout"])
 
 
-def _is_same_place(store: object, other: object) -> bool:
-    place = loading.location_of(store)
-    return store is other or (place is not None and place == loading.location_of(other))
-
-
 def open_settings(given: Mapping[str, Any], opened: ExitStack) -> Settings:
     """Checks the arguments of `Anchorer`, and opens and tests what they name.
 
@@ -181,7 +176,7 @@ def open_settings(given: Mapping[str, Any], opened: ExitStack) -> Settings:
     spool = open_given("spool", loading.open_log_store)
     if spool is not None and (
         given["spool"] == given["log_store"]
-        or any(_is_same_place(spool, s) for s in (logs, chains))
+        or any(loading.is_same_place(spool, each) for each in (logs, chains))
     ):
         raise SettingError("spool must be another store than log_store and chain_store", "spool")
     if (keys := open_given("key_store", loading.open_key_store)) is not None:

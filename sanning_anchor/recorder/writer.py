@@ -8,7 +8,7 @@ from functools import partial
 
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.checkpoint import Owner
-from sanning_anchor.formats.encoding import Encoder, Origin
+from sanning_anchor.formats.encoding import ContentOwner, Encoder
 from sanning_anchor.formats.lease import Grant, Lease
 from sanning_anchor.formats.sealing import Tip, WriterIdentity, seal
 from sanning_anchor.formats.statement import Sign
@@ -103,7 +103,7 @@ class Writer:
         encoded = self._encoder.encode(
             entries,
             [
-                Origin(each.run_id or each.event_id, each.case_id, not each.run_open)
+                ContentOwner(each.run_id or each.event_id, each.case_id, not each.run_open)
                 for each in items
             ],
             number=number,

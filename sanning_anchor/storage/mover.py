@@ -29,7 +29,7 @@ class Transfer:
     problems: list[str] = field(default_factory=list)
     """What was left out, and why. What is damaged is named here, and is not moved."""
     without_content: int = 0
-    """Records that `export` wrote without their content, because its key is gone."""
+    """Records that `export` wrote without their content, because it was erased."""
 
 
 class Write(NamedTuple):

@@ -1,6 +1,7 @@
 """Copies between stores, and exports to the plain layout. Both can be run again to resume."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -205,7 +206,7 @@ def copy(
         The counts, and what was left out.
 
     Raises:
-        UsageError: There is no store at `source`.
+        UsageError: There is no store at `source`, or it is a spool and also the destination.
         StoreError: Either store failed. Call again to resume.
     """
     mover = Mover(jobs, timeout, progress)
@@ -216,6 +217,8 @@ def copy(
         if origin.plain is None or origin.marker is not None:
             mover.patiently(partial(loading.prepare, target.logs))
         if is_spool(origin.logs):
+            if loading.is_same_place(origin.logs, target.logs):
+                raise UsageError("a spool cannot be drained into itself: name its log store")
             drain = Drain(origin.logs, target.logs, target.chains, agent, whole_writers_only=False)
             mover.patiently(drain.run)
             return Transfer(drain.moved, 0, drain.problems)
@@ -232,12 +235,24 @@ def _require_no_encryption(mover: Mover, store: LogStore, refs: list[BatchRef]) 
         raise UsageError("the store's contents are encrypted: give its key store with --key-store")
 
 
-def _decoded(result: Transfer, name: str, batch: Batch, decoder: Decoder) -> Batch:
+def _erased_keys(links: Iterable[Link]) -> set[str]:
+    """The names of the keys that these links say were erased. No signature is checked."""
+    names: set[str] = set()
+    for link in links:
+        with suppress(DamagedError):
+            if isinstance(erasure := parse_link(link.data)[0], Erasure):
+                names.update(erasure.keys)
+    return names
+
+
+def _decoded(
+    result: Transfer, name: str, batch: Batch, decoder: Decoder, erased: set[str]
+) -> Batch:
     """The batch with the contents that its records commit to, and none where that is hidden."""
     entries, causes = [], set()
     for entry, content in zip(batch.entries, decoder.contents(batch), strict=True):
         if isinstance(content, Hidden):
-            if content.reason == "key_missing":
+            if content.reason == "key_missing" and content.key in erased:
                 result.without_content += 1
             else:
                 causes.add(content.detail)
@@ -248,13 +263,18 @@ def _decoded(result: Transfer, name: str, batch: Batch, decoder: Decoder) -> Bat
 
 
 def _export_writes(
-    mover: Mover, store: LogStore, refs: list[BatchRef], layout: PlainLayout, find: FindKey | None
+    mover: Mover,
+    store: LogStore,
+    refs: list[BatchRef],
+    layout: PlainLayout,
+    find: FindKey | None,
+    erased: set[str],
 ) -> Iterator[Write]:
     batches = mover.read(refs, partial(read_whole, store), attrgetter("name"))
     for _, of_writer in groupby(batches, lambda named: named[1].checkpoint.writer):
         decoder = Decoder(find)
         for name, stored in of_writer:
-            batch = _decoded(mover.result, name, stored, decoder)
+            batch = _decoded(mover.result, name, stored, decoder, erased)
             yield Write(name, partial(layout.write, batch), _size(batch.entries))
 
 
@@ -303,7 +323,7 @@ def export(
         find = None if keys is None else lambda name: mover.patiently(partial(keys.get, name))
         layout = _plain_destination(mover, target)
         mover.total += len(refs) + len(links)
-        mover.write(_export_writes(mover, origin.logs, refs, layout, find))
+        mover.write(_export_writes(mover, origin.logs, refs, layout, find, _erased_keys(links)))
         mover.write(Write(_link_name(link), partial(_export_link, layout, link)) for link in links)
         _copy_plain(mover, origin, target)
     return mover.result

@@ -3,7 +3,7 @@
 import uuid
 
 from sanning_anchor import Depth, Entry
-from sanning_anchor.formats.encoding import Encoder, Origin
+from sanning_anchor.formats.encoding import ContentOwner, Encoder
 from sanning_anchor.formats.lease import Lease
 from sanning_anchor.formats.sealing import Tip, WriterIdentity, seal
 from sanning_anchor.storage import batch_object
@@ -22,10 +22,10 @@ class CodingWriter:
     def batch(self, *items, time=NOON, stored=True):
         """Each item is a run, a content, and maybe True for the run's last."""
         entries = [Entry(uuid.uuid4().hex.encode(), b"{}", item[1]) for item in items]
-        origins = [Origin(run, "case", bool(last)) for run, _, *last in items]
+        owners = [ContentOwner(run, "case", bool(last)) for run, _, *last in items]
         previous = self._tip.mark.batch if self._tip else None
         encoded = self.encoder.encode(
-            entries, origins, number=self._number, previous=previous, end=time
+            entries, owners, number=self._number, previous=previous, end=time
         )
         batch = seal(
             self.identity,
@@ -33,7 +33,7 @@ class CodingWriter:
             number=self._number,
             previous=self._tip,
             entries=entries,
-            owners=[origin[:2] for origin in origins],
+            owners=[whose[:2] for whose in owners],
             period=(time, time),
             lost={},
             final=False,

@@ -5,6 +5,7 @@ from sanning_anchor import (
     ObjectBackedStore,
     Selection,
     StoreUnavailableError,
+    UsageError,
     copy,
     verify,
 )
@@ -181,6 +182,14 @@ def test_a_log_store_is_never_emptied_as_a_spool(tmp_path):
         anchorer.anchor("x")
     copy(tmp_path / "b", tmp_path / "backup")
     assert assert_verified(tmp_path / "b").records == 1
+
+
+def test_a_spool_is_never_drained_into_itself(store, tmp_path):
+    leave_in_spool(store, tmp_path)
+    with pytest.raises(UsageError, match="into itself"):
+        copy(tmp_path, f"{tmp_path}/.")
+    copy(tmp_path, store)
+    assert assert_verified(store).records == 4
 
 
 def test_spool_first_waits_for_no_log_store(store, tmp_path):

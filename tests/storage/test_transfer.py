@@ -206,6 +206,15 @@ def test_an_export_opens_encrypted_contents_and_counts_those_that_were_erased():
     assert {b"kept", b"erased"} & set(plain.objects.data.values()) == {b"kept"}
 
 
+def test_an_export_names_a_key_that_is_gone_with_no_erasure():
+    store, keys = MemoryStore(), MemoryKeyStore()
+    with anchorer_on(store, key_store=keys) as anchorer:
+        anchorer.anchor(b"x")
+    result = export(store, MemoryStore(), key_store=MemoryKeyStore())
+    (problem,), (name,) = result.problems, keys.names("")
+    assert (result.without_content, f"has no key {name}" in problem) == (0, True)
+
+
 def test_an_export_after_a_crash_between_a_link_and_its_record_is_incomplete():
     with anchorer_on(store := MemoryStore(), timeout=0.3) as first, anchorer_on(store) as second:
         first.anchor(b"approved", chain="ledger")
