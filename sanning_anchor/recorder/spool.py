@@ -54,7 +54,7 @@ def _first_that_works(attempts: Iterable[Callable[[], T]]) -> T:
         except BaseException as error:
             errors.append(error)
     kind = StoreError if sum(map(is_lasting, errors)) == 2 else StoreUnavailableError
-    raise kind(f"and so did the spool: {'; '.join(map(describe, errors))}")
+    raise kind(f"neither it nor the spool took the write: {'; '.join(map(describe, errors))}")
 
 
 class Spool:

@@ -114,7 +114,7 @@ def test_a_failing_spool_costs_nothing_while_the_key_store_is_merely_unsteady(st
         keys.fault, spool.fault, spool.links_fault = "down", "refuse", "refuse"
         handler = AnchorCallbackHandler(anchorer)
         handler.on_chain_start(None, SECRET, run_id="root")
-        eventually(lambda: "so did the spool" in (anchorer.health().last_error or ""))
+        eventually(lambda: "nor the spool" in (anchorer.health().last_error or ""))
         keys.fault = None
         handler.close()
     assert_verified(store, key_store=keys)

@@ -6,17 +6,28 @@ import random
 import threading
 import time
 from collections import defaultdict
+from contextlib import suppress
 
 import orjson
 import pytest
 
-from sanning_anchor import AnchorCallbackHandler, Selection, SignerError, verify
+from sanning_anchor import (
+    AnchorCallbackHandler,
+    Filters,
+    IncompleteTrailError,
+    NoMatchError,
+    Selection,
+    SignerError,
+    recording,
+    step,
+    verify,
+)
 from sanning_anchor.formats import record
 from sanning_anchor.formats.encoding import Encoder
 from sanning_anchor.formats.links import Claim, Head, NamedLink, parse_link
 from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from sanning_anchor.testing.samples import race
-from tests.support.faults import FaultyStore, RemoteSigner
+from tests.support.faults import FaultyKeyStore, FaultyStore, RemoteSigner
 from tests.support.servers import eventually
 from tests.support.trail import KEY, SIGNER, anchorer_on, assert_verified, kinds
 
@@ -72,11 +83,11 @@ def open_run(anchorer):
     return handler
 
 
-@pytest.mark.parametrize(("step", "writers"), [(-3, 1), (600, 1), (HOUR, 2), (-60, 2), (1e6, 2)])
-def test_a_record_outside_the_lease_belongs_to_a_new_writer(step, writers, store, move_clock):
+@pytest.mark.parametrize(("seconds", "writers"), [(-3, 1), (600, 1), (HOUR, 2), (-60, 2), (1e6, 2)])
+def test_a_record_outside_the_lease_belongs_to_a_new_writer(seconds, writers, store, move_clock):
     with anchorer_on(store) as anchorer:
         anchorer.anchor("before")
-        move_clock(step)
+        move_clock(seconds)
         anchorer.anchor("after")
     assert [batches[-1].checkpoint.successor for batches in writers_in(store)] == [None] * writers
     assert_writers_are_sound(store)
@@ -287,3 +298,50 @@ def test_a_signature_that_never_comes_does_not_hold_up_the_next_writer(store, mo
         assert [each.status for each in stuck.results] == ["unbuilt"]
     release.set()
     assert_writers_are_sound(store)
+
+
+def record_through_faults(choices, store, keys, spool, move_clock):
+    """Runs, loose records and named links, while stores fail and leases end."""
+    options = {"key_store": keys, "spool": spool, "delegate": choices.random() < 0.3}
+    open_steps = []
+
+    def set_faults(*faults):
+        store.fault, store.links_fault, keys.fault = (choices.choice(faults) for _ in range(3))
+
+    def add_step():
+        parent = choices.choice([None, *open_steps])
+        open_steps.append(step("work", parent=parent, inputs="x" * 3000).start())
+
+    with (
+        anchorer_on(store, timeout=0.1, **options) as anchorer,
+        suppress(IncompleteTrailError),
+        recording(anchorer, case_id="4471"),
+    ):
+        actions = [
+            add_step,
+            add_step,
+            lambda: open_steps and open_steps.pop().end(),
+            lambda: anchorer.anchor("x", chain=choices.choice([None, "ledger"]), case_id="4471"),
+            lambda: move_clock(choices.choice([HOUR, -100, 24 * HOUR])),
+            lambda: set_faults(None, None, None, "refuse", "down", "hang", "lose reply"),
+            lambda: set_faults(None),
+            anchorer.flush,
+        ]
+        anchorer.anchor("first", case_id="4471")
+        for _ in range(25):
+            choices.choice(actions)()
+        set_faults(None)
+    anchorer_on(store, **options).close()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_crash_after_any_write_never_reads_as_failed(seed, store, move_clock):
+    keys, spool = FaultyKeyStore(), MemoryStore() if seed % 2 else None
+    record_through_faults(random.Random(seed), store, keys, spool, move_clock)
+    crashed, verdicts = MemoryStore(), set()
+    for name, data in store.objects.data.copy().items():
+        crashed.objects.data[name] = data
+        for filters in (Filters(), Filters(case="4471")):
+            with suppress(NoMatchError):
+                verdicts.add(verify(crashed, KEY, filters, key_store=keys).verdict)
+    assert verdicts - {"verified"} == {"incomplete"}
