@@ -5,10 +5,11 @@ from itertools import zip_longest
 
 import msgspec
 
+from sanning_anchor._support.plurals import counted
 from sanning_anchor.checks.erasures import CheckedErasure
 from sanning_anchor.checks.findings import Finding, Verdict, worst
 from sanning_anchor.cli.content_view import lines_of
-from sanning_anchor.cli.terminal import COLOURS, counted, labelled, say
+from sanning_anchor.cli.terminal import COLOURS, labelled, say
 from sanning_anchor.query.glance import glance_at
 from sanning_anchor.query.queries import ShownRun
 from sanning_anchor.query.step import Decided, RecordRef, Step, StepFile

@@ -72,10 +72,6 @@ def labelled(**values: str | None) -> list[str]:
     return [f"{name} {value}" for name, value in values.items() if value]
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     """Appears only on a terminal, and only once the work has proved long."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from sanning_anchor.cli.terminal import COLOURS, counted, say
+from sanning_anchor._support.plurals import counted
+from sanning_anchor.cli.terminal import COLOURS, say
 from sanning_anchor.verifier.verification import (
     OutsideReference,
     Signatory,

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sanning_anchor._support.output_file import checked_output, writing
+from sanning_anchor._support.plurals import counted
 from sanning_anchor._support.redaction import printable
 from sanning_anchor._version import __version__
 from sanning_anchor.checks.findings import KINDS
@@ -140,10 +141,6 @@ def _resource(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _counted(count: int, word: str) -> str:
-    return f"{count:,} {word}{'s' * (count != 1)}"
-
-
 @cache
 def _template() -> "jinja2.Template":
     import jinja2
@@ -159,7 +156,7 @@ def _template() -> "jinja2.Template":
     )
     environment.filters |= {
         "number": "{:,}".format,
-        "counted": _counted,
+        "counted": counted,
         "duration": duration,
         "event_ids": lambda records: " ".join(each.event_id for each in records),
         "glance": lambda value: glance_at(msgspec.json.encode(value), is_step=False),
