@@ -94,7 +94,7 @@ def judge_absence(
         return Finding("archived", f"{missing}, and may be in an archived batch", run_id, event_id)
     if start != "removed":
         if first == 0:
-            message = f"{missing}. It may lie before the period of this pack: give --from"
+            message = f"{missing}. It may lie before the period; verify a pack with its own --from"
         else:
             message = f"{missing}. A clock that jumped may have put it before the period"
         return Finding("before_period", message, run_id, event_id)

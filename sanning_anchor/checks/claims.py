@@ -44,7 +44,20 @@ class ClaimChain:
             elif claim and not self._follows_on(number, claim):
                 message = f"link {number} of {self.name} follows another writer"
                 findings.add_span("broken_link", message, claim.writer, None, claim.horizon)
+            elif claim and (replaced := self._replaced_before(number, claim)) is not None:
+                message = f"number {replaced} of {self.name} was replaced by another writer's claim"
+                findings.add_span("missing_writer", message, None, None, claim.horizon)
             expected = number + 1
+
+    def _replaced_before(self, number: int, claim: Claim) -> int | None:
+        """The place at which a parked claim stands in for the last numbered one before `claim`.
+
+        A parked claim fits any place. But a numbered claim of format 2 names all the parked ones
+        directly before it, so the one before those must have a number.
+        """
+        at = number - len(claim.parked_writers) - 1
+        found = self.claims.get(at)
+        return at if claim.horizon and found and found.number is None else None
 
     def _follows_on(self, number: int, claim: Claim) -> bool:
         named = claim.parked_writers or (claim.previous_writer,)

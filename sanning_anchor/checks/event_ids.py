@@ -26,7 +26,7 @@ class EventIds:
 
     def review(self, wanted: Collection[str]) -> tuple[list[str], dict[str, str]]:
         """Returns the repeated ids, and the start of the hash of each `wanted` one here."""
-        sought = {UUID(event_id).bytes: event_id for event_id in wanted}
+        sought = {event_id.replace("-", ""): event_id for event_id in wanted}
         repeated: list[str] = []
         present: dict[str, str] = {}
         for bucket in map(bytes, self._buckets):
@@ -35,8 +35,8 @@ class EventIds:
                 repeated += (str(UUID(bytes=each)) for each, n in Counter(ids).items() if n > 1)
             if sought:
                 for each, digest in zip(ids, _column(bucket, _ID_BYTES), strict=True):
-                    if each in sought:
-                        present[sought[each]] = digest.hex()
+                    if event_id := sought.get(each.hex()):
+                        present[event_id] = digest.hex()
         return repeated, present
 
 

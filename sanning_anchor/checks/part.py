@@ -10,6 +10,7 @@ from sanning_anchor.formats.envelope import Envelope, parse_envelope
 from sanning_anchor.formats.record import Record, parse_record
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.steps import Linkage, linkage_of
+from sanning_anchor.formats.times import parse_time
 from sanning_anchor.plugins.protocols import BatchRef
 
 
@@ -51,7 +52,9 @@ class Parsed(NamedTuple):
     def of(cls, entry: Entry) -> "Parsed":
         """Raises `DamagedError`."""
         record = parse_record(entry.record)
-        return cls(entry, *parse_envelope(entry.envelope), record, linkage_of(record))
+        envelope, message = parse_envelope(entry.envelope)
+        parse_time(envelope.signed_at)
+        return cls(entry, envelope, message, record, linkage_of(record))
 
     @property
     def run_id(self) -> str | None:

@@ -251,9 +251,14 @@ def _check_joints(chain: _Chain, allowed: AllowedAbsences) -> Iterator[Finding |
     writer = first.first_writer
     for fragment in chain.fragments:
         if fragment.first > expected:
-            span = expected, fragment.first - 1
-            after = fragment.start[2], fragment.first_writer, fragment.first_writer != writer
-            absence = Absence(fragment.run_id, *span, *after)
+            absence = Absence(
+                fragment.run_id,
+                first=expected,
+                last=fragment.first - 1,
+                last_event_id=fragment.start[2],
+                writer=fragment.first_writer,
+                is_between_writers=fragment.first_writer != writer,
+            )
             yield judge_absence(absence, chain.closing, allowed)
         elif fragment is not first:
             yield _broken(fragment, "does not point at the record before it")

@@ -251,6 +251,7 @@ class Writers:
         if mark.batch < writer.last:
             kind, start = "missing_batch", self._start_of(writer)
             message = f"batch {mark.batch} of {writer.name}, in {origin}, cannot be found"
+            message += f". {IF_EXPIRED}"
         else:
             held = f"stops at batch {writer.last}"
             if writer.last < 0:

@@ -115,6 +115,7 @@ def heads(store: str, agent: str | None) -> int:
     help="Default: all past their lease. Repeatable.",
 )
 @click.option("--agent", metavar="ID", help="Only this agent.")
+@click.option("--from", "start", metavar="TIME", help="Batches before this may have expired.")
 @options.chain_store
 @options.as_json
 def acknowledge(store: str, as_json: bool, **given: Any) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from datetime import date
 from sqlite3 import connect
 
 from sanning_anchor._support.user_input import checked_reason
@@ -25,7 +26,7 @@ from sanning_anchor.verifier.evidence import Evidence
 from sanning_anchor.verifier.filters import Filters
 from sanning_anchor.verifier.request import Request
 from sanning_anchor.verifier.selection import follow_writers
-from sanning_anchor.verifier.survey import Survey
+from sanning_anchor.verifier.survey import Survey, by_place
 from sanning_anchor.verifier.verification import AcknowledgedWriter
 
 
@@ -45,6 +46,7 @@ def acknowledge(
     reason: str,
     writers: str | Iterable[str] = (),
     agent: str | None = None,
+    start: str | date | None = None,
     chain_store: loading.Location | ChainStore | None = None,
 ) -> Acknowledged:
     """Signs that writers ended where the store ends now. Running it again signs nothing twice.
@@ -52,6 +54,7 @@ def acknowledge(
     Args:
         signer: It counts only for auditors who trust its key for the writer's agent.
         writers: Their ids. By default all that are past their lease and not closed.
+        start: Batches before this time may have expired, and leases that ended before it are left.
         chain_store: Where the writers' links are, if not beside the batches.
 
     Raises:
@@ -62,24 +65,19 @@ def acknowledge(
     with ExitStack() as stack:
         key = stack.enter_context(key_at(signer))
         opened = stack.enter_context(open_existing(store))
-        places = {
-            "own": opened.chains,
-            "separate": stack.enter_context(loading.chain_store_at(chain_store)),
-        }
-        stores = {place: each for place, each in places.items() if each is not None}
+        stores = by_place(opened.chains, stack.enter_context(loading.chain_store_at(chain_store)))
         if not stores:
             raise UsageError("an acknowledgement is a link, and this store has no chain store")
-        request = Request.to_verify((), Filters(agent=agent))
+        request = Request.to_verify((), Filters(agent=agent, start=start))
         evidence = Evidence(stack.enter_context(closing(connect(""))))
         listing = stack.enter_context(Listing(opened.logs, request.filters.agent))
         survey = Survey(request, stores, listing, evidence)
+        survey.survey()
+        if named and start is not None:
+            # A writer of format 1 counts for every later period, wherever its last batch lies.
+            listing.add_whole(named)
         evidence.findings.merge(follow_writers(StoreSource(opened.logs, None), request, survey))
-        # A writer that closed before the store's oldest batch has expired, and was not removed.
-        chosen = [
-            each
-            for each in _choose(survey, named)
-            if named or each.last >= 0 or not each.has_closing_head
-        ]
+        chosen = _choose(survey, named)
         for writer in chosen:
             survey.writers.check_heads(writer)
         tampered = {
@@ -89,11 +87,7 @@ def acknowledge(
         for writer in chosen:
             if writer.id in tampered:
                 result.refused.append(tampered[writer.id])
-            elif writer.chain_store == "separate" and "separate" not in stores:
-                raise UsageError(
-                    f"the links of {writer.name} are in a separate chain store: give it"
-                )
-            elif signed := _sign(stores.get("separate") or stores["own"], writer, key, reason):
+            elif signed := _sign(_store_of(writer, stores), writer, key, reason):
                 result.writers.append(signed)
         return result
 
@@ -108,12 +102,23 @@ def _choose(survey: Survey, named: set[str]) -> list[Writer]:
     unproven = {writer.id: writer for writer in survey.followed if is_unproven(writer)}
     for writer_id in sorted(named - unproven.keys()):
         known = writer_id in survey.writers.by_id
-        raise UsageError(
-            f"writer {writer_id} " + ("has closed" if known else "is not in the store")
-        )
+        state = "has closed" if known else "is not in the store, or ended before the period"
+        raise UsageError(f"writer {writer_id} {state}")
     if named:
         return [unproven[writer_id] for writer_id in sorted(named)]
-    return [each for each in unproven.values() if each.lease and each.lease.end < survey.now]
+    # A writer with a closing head and no batch has expired or was removed. It did not crash.
+    return [
+        each
+        for each in unproven.values()
+        if each.lease and each.lease.end < survey.now and survey.writers.is_in_period(each)
+    ]
+
+
+def _store_of(writer: Writer, stores: dict[str, ChainStore]) -> ChainStore:
+    """The chain store that the writer used. If it names none, a separate one comes first."""
+    if writer.chain_store == "separate" and "separate" not in stores:
+        raise UsageError(f"the links of {writer.name} are in a separate chain store: give it")
+    return next(stores[each] for each in (writer.chain_store, "separate", "own") if each in stores)
 
 
 def _sign(store: ChainStore, writer: Writer, key: Key, reason: str) -> AcknowledgedWriter | None:

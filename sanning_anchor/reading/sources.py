@@ -1,11 +1,12 @@
 """Opens a store or a pack, and reads it part by part."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sanning_anchor.checks.part import Part
+from sanning_anchor.checks.times import require_real_times
 from sanning_anchor.errors import ArchivedError, DamagedError
 from sanning_anchor.plugins.protocols import BatchRef, Depth, LogStore, Selection, StoredObject
 from sanning_anchor.reading.pack_files import open_pack_files
@@ -15,6 +16,8 @@ from sanning_anchor.storage.opening import OpenStore, StoreLike, open_existing
 
 Address = BatchRef | StoredObject | int
 """Where a part is: a batch, a file of the plain layout, or the position of a pack's stamp."""
+
+_MAX_RUNS_IN_A_LOOKUP = 64
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ class StoreSource:
                 return Part(name, problems=problems)
             batch = self.logs.read(address, depth)
             # Parsed now, so that a malformed one is this part's problem.
-            _ = batch.checkpoint, batch.index
+            _ = batch.index
+            require_real_times(batch.checkpoint)
             problems += batch.problems
             return Part(name, batch.entries, batch.signed, ref, batch, problems=problems)
         except DamagedError as error:
@@ -56,6 +60,12 @@ class StoreSource:
 
 
 Source = StoreSource | PackSource
+
+
+def find_runs(source: Source, run_ids: Collection[str], within: Selection) -> Iterable[Address]:
+    """At least the parts `within` a selection that hold one of these runs."""
+    is_few = len(run_ids) <= _MAX_RUNS_IN_A_LOOKUP
+    return source.find(replace(within, runs=tuple(run_ids)) if is_few else within)
 
 
 def in_writing_order(addresses: Iterable[Address]) -> list[Address]:

@@ -2,17 +2,17 @@
 
 import sqlite3
 from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.batch import MAX_SPAN_SECONDS
 from sanning_anchor.formats.times import shifted
 from sanning_anchor.plugins.protocols import BatchRef, LogStore, Selection
 
 Span = tuple[str | None, str | None]
 """A start and an end. None leaves that side open."""
+
+_MAX_NUMBER = 2**63 - 1
 
 
 class Bounds(NamedTuple):
@@ -101,10 +101,14 @@ class Listing:
         )
         return [writer for (writer,) in rows]
 
-    def of(self, writer: str) -> Iterator[BatchRef]:
-        """A writer's batches, in order. The writer "" has the objects not named as a batch is."""
+    def of(self, writer: str, first: int = 0, last: int | None = None) -> Iterator[BatchRef]:
+        """A writer's batches from `first` to `last`, in order.
+
+        The writer "" has the objects that are not named as a batch is.
+        """
         rows = self._db.execute(
-            "select * from refs where writer = ? order by number, name", (writer,)
+            "select * from refs where writer = ? and number between ? and ? order by number, name",
+            (writer, first, _MAX_NUMBER if last is None else last),
         )
         return map(BatchRef._make, rows)
 
@@ -149,6 +153,4 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
 
 
 def _are_close(end: str | None, start: str | None) -> bool:
-    with suppress(DamagedError):
-        return not (end and start) or start <= end or start <= shifted(end, 2 * MAX_SPAN_SECONDS)
-    return True
+    return not (end and start) or start <= shifted(end, 2 * MAX_SPAN_SECONDS)

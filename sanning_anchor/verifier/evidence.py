@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
+from sanning_anchor._support.user_input import moment
 from sanning_anchor.checks.absences import AllowedAbsences, Loss, judge_losses
 from sanning_anchor.checks.event_ids import EventIds
 from sanning_anchor.checks.findings import Findings
@@ -12,16 +13,14 @@ from sanning_anchor.checks.named_chains import NamedChains
 from sanning_anchor.checks.references import Follower, Resume, check_references
 from sanning_anchor.checks.runs import Runs
 from sanning_anchor.checks.timestamps import Coverage, Timestamps
-from sanning_anchor.errors import DamagedError
+from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.envelope import parse_envelope
 from sanning_anchor.formats.reference import Reference
 from sanning_anchor.plugins.protocols import Depth, Selection
 from sanning_anchor.reading.jobs import Job, read_parts
-from sanning_anchor.reading.sources import Address, Source
+from sanning_anchor.reading.sources import Address, Source, find_runs
 from sanning_anchor.verifier.inspection import Inspection, Tally
-
-_MAX_RUNS_IN_A_LOOKUP = 64
 
 
 class Evidence:
@@ -35,6 +34,8 @@ class Evidence:
         self.lost_ids: set[str] = set()
         self.losses: dict[str, Loss] = {}
         """By event id. After `judge_runs`, only those whose record is indeed absent."""
+        self.exported_losses: dict[str, Loss] = {}
+        """By event id. An export has no index to say of which run or case they are."""
         self.followers: list[Follower] = []
         self.outside: list[Follower] = []
         self.resumes: list[Resume] = []
@@ -67,7 +68,9 @@ class Evidence:
     def judge_runs(self, allowed: AllowedAbsences, open_runs_wait: bool = False) -> None:
         """Steps 2 and 3 across the trail, and the forks of step 6."""
         targets = {follower.follows.event_id for follower in self.followers}
-        repeated, self._hashes = self._event_ids.review(targets | self.losses.keys())
+        repeated, self._hashes = self._event_ids.review(
+            targets.union(self.losses, self.exported_losses)
+        )
         for event_id in repeated:
             self.findings.add(
                 "duplicate", f"event {event_id} occurs more than once", None, event_id
@@ -78,9 +81,13 @@ class Evidence:
         reported = set(self.runs.with_absences)
         if open_runs_wait:
             reported.update(fragment.run_id for fragment in self.runs.going_on)
-        for finding in judge_losses(
-            loss for loss in self.losses.values() if loss.run_id not in reported
-        ):
+        absent = [loss for loss in self.losses.values() if loss.run_id not in reported]
+        if not self.findings.run_verdicts:
+            # Otherwise they may be the very records that a run was found to lack.
+            absent += (
+                loss for key, loss in self.exported_losses.items() if key not in self._hashes
+            )
+        for finding in judge_losses(absent):
             self.findings.keep(finding)
 
     def check_missing_bases(self, may_have_expired: Iterable[str]) -> None:
@@ -108,9 +115,10 @@ def _look_up(source: Source, references: list[Reference]) -> dict[str, str]:
         by_day[reference.agent_id, reference.day].add(reference.run_id)
     addresses: set[Address] = set()
     for (agent_id, day), run_ids in by_day.items():
-        runs = tuple(run_ids) if len(run_ids) <= _MAX_RUNS_IN_A_LOOKUP else ()
-        selection = Selection(agent_id, runs, None, f"{day}T00:00:00.000Z", f"{day}T23:59:59.999Z")
-        addresses.update(source.find(selection))
+        # A reference comes from outside, so its day may not exist.
+        with suppress(UsageError):
+            that_day = Selection(agent_id, start=moment(day), end=moment(day, end_of_day=True))
+            addresses.update(find_runs(source, run_ids, that_day))
     wanted, hashes = {reference.event_id for reference in references}, {}
     for _, part in read_parts(source, map(Job, addresses), Depth.RECORDS, Selection()):
         for entry in part.entries:

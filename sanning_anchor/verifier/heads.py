@@ -90,6 +90,10 @@ def read_expected(given: HeadsLike, trust: Trust, agent: str | None) -> Expected
         for finding in findings:
             if finding.kind != "bad_signature":
                 raise UsageError(finding.message)
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"the expected heads cannot be used: {given} is not JSON ({error})"
+        ) from None
     except (DamagedError, ValueError, RecursionError) as error:
         raise UsageError(f"the expected heads cannot be used: {error}") from None
     return Expected(list(filter(None, expected)), findings)

@@ -57,7 +57,7 @@ def _key_of(words: list[str]) -> TrustedKey:
             )
     single: dict[str, str] = {}
     for keyword, values in clauses:
-        if not values:
+        if not "".join(values).strip(", "):
             raise UsageError(
                 "the line has no key" if keyword == "key" else f"'{keyword}' has no value"
             )

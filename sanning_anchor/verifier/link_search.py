@@ -24,8 +24,9 @@ def last_link(store: ChainStore, chain: str) -> Link | None:
 def claims_in_period(
     store: ChainStore, chain: str, period: Selection, trust: Trust
 ) -> range | None:
-    """The numbers of the claims whose leases can overlap the period, with one more on each side.
+    """The numbers of the claims whose leases can overlap the period.
 
+    It has one more on each side, and goes on to a numbered one, which vouches for those between.
     None if a claim on the way is missing or unsound, so that the whole chain must be read.
     """
     last = last_link(store, chain)
@@ -33,18 +34,22 @@ def claims_in_period(
         return range(0)
 
     @cache
+    def claim_at(number: int) -> Claim:
+        findings = Findings()
+        found = [
+            check_link(each, trust, findings) for each in links_of(store, chain, number, number)
+        ]
+        if findings or not found or not isinstance(found[0], Claim):
+            raise DamagedError(f"link {number} of {chain} is unsound")
+        return found[0]
+
+    def first_numbered(start: int, end: int) -> int:
+        """Going from `start` to `end`, up or down, the first claim with a number. Or else `end`."""
+        numbers = range(start, end, 1 if start < end else -1)
+        return next((number for number in numbers if claim_at(number).horizon), end)
+
     def bounds_at(number: int) -> LeaseBounds:
-        claims: list[Claim] = []
-        while number >= 0 and not (claims and claims[0].horizon):
-            findings = Findings()
-            found = [
-                check_link(link, trust, findings) for link in links_of(store, chain, number, number)
-            ]
-            if findings or not found or not isinstance(found[0], Claim):
-                raise DamagedError(f"link {number} of {chain} is unsound")
-            claims.insert(0, found[0])
-            number -= 1
-        return LeaseBounds.after(claims)
+        return LeaseBounds.after([*map(claim_at, range(first_numbered(number, 0), number + 1))])
 
     numbers = range(last.number + 1)
     try:
@@ -54,9 +59,9 @@ def claims_in_period(
             # No lease starts more than `lag` before the horizon of the claim before it.
             beyond = shifted(period.end, bounds_at(high).lag + 1)
             high = min(bisect_left(numbers, beyond, key=lambda n: bounds_at(n).horizon) + 1, high)
+        return range(first_numbered(max(low - 1, 0), 0), first_numbered(high, last.number) + 1)
     except DamagedError:
         return None
-    return range(max(low - 1, 0), high + 1)
 
 
 class TimestampSearch:

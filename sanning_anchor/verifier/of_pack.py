@@ -64,9 +64,9 @@ def examine_pack(source: PackSource, stream: Stream) -> Scope:
     }
 
     def earlier_start(writer: str | None) -> EarlierStart:
-        if start and (writer is None or writer in reach_back):
+        if writer in reach_back:
             return "allowed"
-        return "unproven" if body.period_start else "removed"
+        return "unproven" if body.period_start or (start and writer is None) else "removed"
 
     evidence.judge_runs(AllowedAbsences(evidence.lost_ids, earlier_start, lambda *_: False))
     evidence.check_missing_bases(evidence.runs.began_earlier)

@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from sanning_anchor.checks.absences import AllowedAbsences
+from sanning_anchor.checks.absences import AllowedAbsences, Loss
 from sanning_anchor.checks.writers import Writer
 from sanning_anchor.errors import UsageError
 from sanning_anchor.plugins.protocols import ChainStore, Selection
@@ -17,7 +17,7 @@ from sanning_anchor.verifier.search import Choice, Search, sightings_of
 from sanning_anchor.verifier.selection import ProvingSearch, follow_writers
 from sanning_anchor.verifier.state import StateFile
 from sanning_anchor.verifier.stream import Stream
-from sanning_anchor.verifier.survey import Survey
+from sanning_anchor.verifier.survey import Survey, by_place
 from sanning_anchor.verifier.witnessed import fetch_timestamps
 
 _NEWEST_WRITER = (
@@ -35,13 +35,13 @@ class StoreExamination:
         self._evidence = stream.evidence
         if separate is not None and not agent_slugs(separate):
             raise UsageError("the chain store holds no links: it is the wrong one, or was emptied")
-        places = {"own": store.chains, "separate": separate}
-        stores = {place: each for place, each in places.items() if each is not None}
         self._state = (
             None if request.state is None else StateFile(request.state, request.filters.agent)
         )
         self._listing = Listing(source.logs, request.filters.agent)
-        self._survey = Survey(request, stores, self._listing, stream.evidence)
+        self._survey = Survey(
+            request, by_place(store.chains, separate), self._listing, self._evidence
+        )
         self._scope = Scope(needs_checkpoints=not request.names_its_runs)
         self._at_work: list[Writer] = []
 
@@ -78,12 +78,16 @@ class StoreExamination:
 
     def _read_exported_checkpoints(self) -> None:
         request, evidence = self._request, self._evidence
+        covers_losses = request.extent == "writers" and not self._resumes
         if layout := self._store.plain:
             found = store_files.exported_checkpoints(
                 layout, request.trust, request.filters.agent, evidence.findings
             )
             for checked in found:
                 evidence.lost_ids.update(checked.checkpoint.lost)
+                if covers_losses and request.selection.overlaps(*Loss.span_of(checked.checkpoint)):
+                    for event_id in checked.checkpoint.lost:
+                        evidence.exported_losses[event_id] = Loss(event_id, None, None, checked)
                 is_new_delegate = self._stream.note_delegation(checked)
                 if request.keeps_proofs and (checked.checkpoint.lost or is_new_delegate):
                     evidence.coverage.add(checked)
@@ -109,6 +113,7 @@ class StoreExamination:
             request.trust.keys and request.selection.start and evidence.runs.lack_a_start
         ):
             # Only whole writers show that no batch within the period is gone, or hold the heads.
+            self._survey.survey()
             evidence.findings.merge(follow_writers(self._source, request, self._survey))
             self._judge_writers(allows_work=True)
             self._scope.covers = conclusion.RUNS
@@ -133,7 +138,7 @@ class StoreExamination:
     def _writers(self) -> None:
         """Checks every record of every writer in the period, or all that is new since the state."""
         request, evidence, survey, state = self._request, self._evidence, self._survey, self._state
-        if state and not state.is_first_pass:
+        if state and self._resumes:
             state.resume(survey, evidence)
         else:
             survey.survey()
@@ -182,6 +187,11 @@ class StoreExamination:
         return [Job(each) for each in records]
 
     @property
+    def _resumes(self) -> bool:
+        """Whether an earlier pass has checked the older history."""
+        return self._state is not None and not self._state.is_first_pass
+
+    @property
     def _allows_work(self) -> bool:
         """Whether a writer or run that may still be at work is no finding."""
         return self._request.expected is not None or self._state is not None
@@ -200,23 +210,19 @@ class StoreExamination:
             scope.limits.append(
                 f"{len(self._at_work):,} writer(s) may still be at work, and {fate}."
             )
-        if state and not state.is_first_pass:
+        if self._resumes:
             scope.covers, scope.may_be_empty = conclusion.SINCE_LAST_PASS, True
             scope.limits.append("Older history is left to a full verify.")
         elif scope.writers and not (self._allows_work or "separate" in self._survey.stores):
             scope.notes.append(_NEWEST_WRITER)
 
     def _allowed_absences(self) -> AllowedAbsences:
-        """A removal within the period shows in step 4, so with a period a run may start earlier."""
-        writers, allows_work, start = (
-            self._survey.writers,
-            self._allows_work,
-            self._request.selection.start,
-        )
-        is_cut = self._request.extent == "writers"
+        """A writer's run may start before the period, since step 4 shows a removal within it."""
+        writers, allows_work = self._survey.writers, self._allows_work
+        start, is_cut = self._request.selection.start, self._request.extent == "writers"
         return AllowedAbsences(
             self._evidence.lost_ids,
-            lambda _: "allowed" if start else "removed",
+            lambda writer: "removed" if not start else "allowed" if writer else "unproven",
             lambda writer, run_id: (
                 (is_cut or allows_work) and writers.run_may_go_on(writer, run_id, allows_work)
             ),

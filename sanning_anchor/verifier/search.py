@@ -22,11 +22,9 @@ from sanning_anchor.formats.steps import event_of
 from sanning_anchor.formats.times import shifted
 from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
 from sanning_anchor.reading.jobs import Job, read_parts
-from sanning_anchor.reading.sources import Address, Source
+from sanning_anchor.reading.sources import Address, Source, find_runs
 from sanning_anchor.verifier.inspection import is_selected
 from sanning_anchor.verifier.request import Request
-
-_MAX_RUNS_IN_A_LOOKUP = 64
 
 _VALUES_OF: dict[str, Callable[[Record], Iterable[str | None]]] = {
     "thread": lambda record: (record.text("run", "thread_id"),),
@@ -296,10 +294,9 @@ def sightings_of(
     wanted: dict[str, frozenset[str]] | None = None,
 ) -> Sightings:
     """Finds all the parts `within` a selection that hold one of these runs."""
-    if len(run_ids) <= _MAX_RUNS_IN_A_LOOKUP:
-        within = replace(within, runs=tuple(run_ids))
     jobs = [
-        Job(at, "follow" if isinstance(at, BatchRef) else "check") for at in source.find(within)
+        Job(at, "follow" if isinstance(at, BatchRef) else "check")
+        for at in find_runs(source, run_ids, within)
     ]
     searcher = Searcher(source, replace(request.selection, runs=()), wanted or {}, run_ids)
     whole = Sightings()

@@ -17,8 +17,7 @@ from sanning_anchor.verifier.survey import Survey
 
 
 def follow_writers(source: StoreSource, request: Request, survey: Survey) -> Findings:
-    """Surveys the writers of a request and follows each to its end, reading as little as can be."""
-    survey.survey()
+    """Follows each writer of a survey to its end, reading as little as can be."""
     nothing = replace(request, content_hashes=frozenset(), run_ids=frozenset())
     search = Search(source, nothing)
     ProvingSearch(survey, search, request.selection, searches=False).run()
@@ -67,7 +66,7 @@ class ProvingSearch:
 
     def _refs(self, writer: Writer) -> Iterator[BatchRef]:
         first = self._survey.listing.bounds(writer.id, self._selection.start, None).first
-        return (ref for ref in self._survey.listing.of(writer.id) if ref.number >= first)
+        return self._survey.listing.of(writer.id, first)
 
     def _jobs(self, writer: Writer, may_skip: bool) -> Iterator[Job]:
         selection, case = self._selection, self._selection.case

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
 
 import msgspec
 
@@ -14,9 +13,8 @@ from sanning_anchor.checks.writers import Writer
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.times import shifted
-from sanning_anchor.plugins.protocols import BatchRef
 from sanning_anchor.storage.chains import links_of
-from sanning_anchor.storage.listing import Span
+from sanning_anchor.storage.listing import Listing, Span
 from sanning_anchor.verifier.evidence import Evidence
 from sanning_anchor.verifier.survey import Survey
 
@@ -57,11 +55,11 @@ class State(msgspec.Struct):
     marker_is_missing: bool = False
 
 
-def _listing_hash(refs: Iterable[BatchRef], first: int, last: int | None) -> str:
+def _listing_hash(listing: Listing, writer: Writer, first: int) -> str:
+    """How a writer's batches are listed, from `first` as far as it was followed."""
     digest = hashlib.sha256()
-    for ref in refs:
-        if first <= ref.number and (last is None or ref.number <= last):
-            digest.update(ascii(ref).encode())
+    for ref in listing.of(writer.id, first, None if writer.closed else writer.last):
+        digest.update(ascii(ref).encode())
     return digest.hexdigest()[:32]
 
 
@@ -112,7 +110,9 @@ class StateFile:
         spans += (survey.span_of(each) for each in unfinished if each.lease or each.last < 0)
         survey.list_batches(new, (self.state.since, None), spans)
         changed = {
-            each.writer.id for each in saved.values() if not self._is_unchanged(each, survey)
+            each.writer.id
+            for each in saved.values()
+            if _listing_hash(survey.listing, each.writer, each.first) != each.listing
         }
         if changed:
             survey.listing.add_whole(changed)
@@ -142,12 +142,6 @@ class StateFile:
                     message = f"link {number} of {chain} is not the one that the last pass saw"
                     evidence.findings.add("rolled_back", message)
 
-    @staticmethod
-    def _is_unchanged(saved: SavedWriter, survey: Survey) -> bool:
-        writer = saved.writer
-        last = None if writer.closed else writer.last
-        return _listing_hash(survey.listing.of(writer.id), saved.first, last) == saved.listing
-
     def save(
         self, survey: Survey, evidence: Evidence, at_work: list[Writer], start: str | None
     ) -> None:
@@ -156,7 +150,7 @@ class StateFile:
         kept = _worth_keeping(list(survey.writers), waiting, survey.now)
         followed = {writer.id for writer in survey.followed}
         dropped = [each.newest for each in survey.writers if each.id not in kept and each.newest]
-        since = max([state.since or "", *(shifted(each, 0.001) for each in dropped)])
+        since = max([state.since or "", start or "", *(shifted(each, 0.001) for each in dropped)])
         going_on = {fragment.run_id for fragment in evidence.runs.going_on}
         still_open = going_on & {each.run_id for each in state.open_runs}
         lost_ids = [key for key, loss in evidence.losses.items() if loss.run_id in going_on]
@@ -181,11 +175,10 @@ class StateFile:
         if earlier and before >= 0:
             # A writer of format 1 can last for months, so only its newest batches are watched.
             first = before if writer.lease is None and writer.last > before else earlier.first
-        refs = [ref for ref in survey.listing.of(writer.id) if ref.number >= first]
-        listing = _listing_hash(refs, first, None if writer.closed else writer.last)
+        began = min((ref.start for ref in survey.listing.of(writer.id, first)), default=None)
         writer.promised, writer.unread_runs = {}, set()
         return SavedWriter(
-            writer, first, min((ref.start for ref in refs), default=None), listing, waits
+            writer, first, began, _listing_hash(survey.listing, writer, first), waits
         )
 
 

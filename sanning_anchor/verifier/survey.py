@@ -21,6 +21,15 @@ from sanning_anchor.verifier.evidence import Evidence
 from sanning_anchor.verifier.link_search import claims_in_period, last_link
 from sanning_anchor.verifier.request import Request
 
+_Placed = list[tuple[str, Link]]
+"""Links, each with the place of its chain store."""
+
+
+def by_place(own: ChainStore | None, separate: ChainStore | None) -> dict[str, ChainStore]:
+    """The chain stores that there are, by what a checkpoint calls them."""
+    places = {"own": own, "separate": separate}
+    return {place: store for place, store in places.items() if store is not None}
+
 
 class Survey:
     """Links are read before batches are listed, or a new head could point past the listing."""
@@ -33,7 +42,6 @@ class Survey:
         self._evidence = evidence
         self._findings = evidence.findings
         self.stores = stores
-        """The chain stores, by the place that a checkpoint calls them: `own` or `separate`."""
         self.listing = listing
         self.now = now()
         self.writers = Writers(request.selection, self.now, evidence.findings)
@@ -116,25 +124,46 @@ class Survey:
                     self.take(place, link)
 
     def read_heads(self, writers: Iterable[Writer]) -> None:
-        """Reads the last head of each writer, and its acknowledgements unless it is final."""
+        """Takes the last head of each writer, and its acknowledgements if it needs one."""
+        for _, found in self._fetch_heads(writers):
+            for place, link in found:
+                self.take(place, link)
 
-        def read(writer: Writer) -> list[tuple[str, Link]]:
-            found: list[tuple[str, Link]] = []
+    def _read_late_heads(self) -> None:
+        """Takes the heads that proved to be needed once the batches had been followed.
+
+        They may name batches that came after the listing. A writer that has grown since is
+        therefore judged without them, and so has not ended.
+        """
+        listing = self.listing
+        unproven = (each for each in self.followed if not (each.closed and each.has_claim))
+        late = [(writer, found) for writer, found in self._fetch_heads(unproven) if found]
+        listed = {writer.id: listing.bounds(writer.id, None, None).last for writer, _ in late}
+        if late:
+            listing.add(self.span_of(writer) for writer, _ in late)
+        for writer, found in late:
+            if listing.bounds(writer.id, None, None).last == listed[writer.id]:
+                for place, link in found:
+                    self.take(place, link)
+
+    def _fetch_heads(self, writers: Iterable[Writer]) -> Iterator[tuple[Writer, _Placed]]:
+        """Reads each writer's links at most once."""
+
+        def read(writer: Writer) -> tuple[Writer, _Placed]:
+            found: _Placed = []
             for place, store in self.stores.items():
                 head = last_link(store, links.heads_chain(writer.agent_id, writer.id))
                 found += [(place, head)] if head else []
-                if not (head and b'"final":true' in head.data):
+                if not (writer.has_claim and head and b'"final":true' in head.data):
                     chain = links.acknowledgements_chain(writer.agent_id, writer.id)
                     found += ((place, link) for link in links_of(store, chain))
-            return found
+            return writer, found
 
         unread = [
             each for each in writers if each.agent_id and each.id not in self._heads_were_read
         ]
         self._heads_were_read.update(writer.id for writer in unread)
-        for found in prefetch(read, () if self.has_all_links else unread):
-            for place, link in found:
-                self.take(place, link)
+        return prefetch(read, () if self.has_all_links else unread)
 
     def take(self, place: str, link: Link, is_new: bool = True) -> Statement | None:
         """Checks a link, and passes it to the step that needs it."""
@@ -237,18 +266,21 @@ class Survey:
         `settled` are writers whose open end was reported by an earlier pass.
         """
         writers, findings, settled = self.writers, self._findings, set(settled)
-        self.read_heads(each for each in self.followed if not each.closed)
+        self._read_late_heads()
         at_work = []
         for writer in self.followed:
             if not writers.check_heads(writer) or not writers.is_in_period(writer):
+                continue
+            waits = allows_work and writers.is_excused(writer)
+            if writer.id in settled and not (waits or writer.closed):
                 continue
             if writer.chain_store and not self.has_chain_store(writer):
                 findings.add(
                     "no_chain_store", _NO_CHAIN_STORE[writer.chain_store].format(writer.agent_id)
                 )
-            if allows_work and writers.is_excused(writer):
+            if waits:
                 at_work.append(writer)
-            elif writer.closed or writer.id not in settled:
+            else:
                 writers.check_end(writer)
                 if self.has_chain_store(writer):
                     writers.check_own_links(writer, self._request.extent == "writers")

@@ -11,7 +11,7 @@ from sanning_anchor.formats.links import heads_chain
 from sanning_anchor.plugins.protocols import ChainStore, Depth, Selection
 from sanning_anchor.reading.jobs import Job, read_parts
 from sanning_anchor.reading.sources import StoreSource
-from sanning_anchor.storage.listing import Listing
+from sanning_anchor.storage.listing import Listing, Span
 from sanning_anchor.verifier.link_search import TimestampSearch
 
 
@@ -24,8 +24,8 @@ def fetch_timestamps(
         checkpoint = coverage.checkpoints[digest].checkpoint
         by_writer[checkpoint.agent_id, checkpoint.writer].append(checkpoint)
     timestamps: Timestamps = {}
-    between: dict[str, set[int]] = defaultdict(set)
-    spans = []
+    between: dict[str, list[range]] = defaultdict(list)
+    spans: list[Span] = []
     for (agent_id, writer), checkpoints in by_writer.items():
         for store in stores:
             search, covered = TimestampSearch(store, heads_chain(agent_id, writer)), -1
@@ -37,21 +37,29 @@ def fetch_timestamps(
                     break
                 covered = head.checkpoint.batch
                 timestamps[head.checkpoint.hash] = head.witness
-                between[writer].update(range(checkpoint.batch, covered + 1))
-                start = checkpoint.lease.start if checkpoint.lease else checkpoint.interval_start
-                spans.append((start, head.checkpoint.time))
-    for checked in coverage.checkpoints.values():
-        between[checked.checkpoint.writer].discard(checked.mark.batch)
-    if any(between.values()):
-        with Listing(source.logs).add(spans) as listing:
-            refs = [
-                ref
-                for writer in between
-                for ref in listing.of(writer)
-                if ref.number in between[writer]
-            ]
-        jobs = (Job(ref, "follow") for ref in refs)
-        for _, part in read_parts(source, jobs, Depth.INDEX, Selection()):
-            if found := check_checkpoint(part, Trust(), Findings()):
-                coverage.add(found)
+                if covered > checkpoint.batch:
+                    between[writer].append(range(checkpoint.batch, covered + 1))
+                    lease = checkpoint.lease
+                    start = lease.start if lease else checkpoint.interval_start
+                    spans.append((start, head.checkpoint.time))
+    if between:
+        _add_checkpoints(source, between, spans, coverage)
     return timestamps
+
+
+def _add_checkpoints(
+    source: StoreSource, wanted: dict[str, list[range]], spans: list[Span], coverage: Coverage
+) -> None:
+    """Adds to `coverage` those that it lacks of each writer's `wanted` batches."""
+    held = {(each.checkpoint.writer, each.mark.batch) for each in coverage.checkpoints.values()}
+    with Listing(source.logs).add(spans) as listing:
+        jobs = [
+            Job(ref, "follow")
+            for writer, ranges in wanted.items()
+            for numbers in ranges
+            for ref in listing.of(writer, numbers.start, numbers[-1])
+            if (writer, ref.number) not in held
+        ]
+    for _, part in read_parts(source, jobs, Depth.INDEX, Selection()):
+        if found := check_checkpoint(part, Trust(), Findings()):
+            coverage.add(found)

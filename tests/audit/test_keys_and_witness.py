@@ -75,6 +75,8 @@ def test_a_key_counts_only_within_its_bounds(rotated, tmp_path):
         (f"{KEY} until 01/02/2027", "line 1: '01/02/2027' is not a date"),
         (f"{KEY} until", "line 1"),
         (f"{KEY} until=", "line 1"),
+        (f'{KEY} agent ""', "'agent' has no value"),
+        (f"{KEY} agent ,", "'agent' has no value"),
         (f"{KEY} from until 2027-01-01", "line 1"),
         ("until 2027-01-01", "line 1"),
         (f"{KEY} before 2027-01-01", "line 1"),

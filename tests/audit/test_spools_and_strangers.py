@@ -1,0 +1,227 @@
+"""Verdicts where a spool, a retention rule, a live writer or a stranger meets a selection."""
+
+import json
+
+import msgspec
+import pytest
+
+from sanning_anchor import (
+    Filters,
+    Link,
+    Selection,
+    acknowledge,
+    bundle,
+    copy,
+    export,
+    runs,
+    verify,
+)
+from sanning_anchor.formats.checkpoint import Mark
+from sanning_anchor.formats.lease import Lease
+from sanning_anchor.formats.links import Timestamp, parse_link
+from sanning_anchor.formats.statement import Signed
+from sanning_anchor.testing import MemoryStore
+from tests.audit.forging import batches_of, rewrite, signed_envelope
+from tests.audit.scenes import OTHER_KEY, OTHER_SIGNER, VERIFIED, clone, judged, keys_of, whole_run
+from tests.audit.test_fleet import NOON, NOT_CLOSED, Counting, crash, day, work
+from tests.support.servers import eventually
+from tests.support.trail import KEY, SIGNER, anchorer_on
+from tests.tampering.acting import clock_at
+from tests.tampering.history import DAY
+
+UNREAL = "2026-13-45T25:61:61.000Z"
+
+
+def signed_again(store, key, signer, **changes):
+    """The link at `key` with other members, under that signer."""
+    said = parse_link(store.objects.data[key])[0]
+    said = msgspec.structs.replace(said, public_key=signer.public_key().hex(), **changes)
+    return Signed.of("link", said, signer.sign).encode()
+
+
+def work_through_a_spool(store, number):
+    """A writer that met no store, and whose parked claim is placed afterwards."""
+    down = MemoryStore()
+    work(down, number)
+    (key,) = keys_of(down, "/leases/")
+    parked = signed_again(down, key, SIGNER, number=None, horizon=None, previous_writer=None)
+    del down.objects.data[key]
+    copy(down, store)
+    said = parse_link(parked)[0]
+    assert store.create(Link(said.chain, len(keys_of(store, "/leases/")), parked))
+
+
+def remove_writer(store, claim_key):
+    writer = json.loads(store.objects.data[claim_key])["body"]["writer"]
+    for key in {claim_key, *keys_of(store, writer)}:
+        del store.objects.data[key]
+
+
+@pytest.mark.parametrize("parked_days", [[1], [1, 2, 3], [9, 9, 9]])
+def test_a_parked_claim_cannot_stand_in_for_a_removed_writer(parked_days):
+    work(store := MemoryStore(), 0)
+    work(store, 5)
+    for number in parked_days:
+        work_through_a_spool(store, number)
+    work(store, 10)
+    work(store, 5, subject={"type": "agent", "agent_id": "billing"})
+    assert judged(store) == judged(store, **day(5)) == VERIFIED
+    claims = keys_of(store, "claims-triage_")
+    removed, parked = [key for key in claims if "/leases/" in key][1:3]
+    remove_writer(store, removed)
+    store.objects.data[removed] = store.objects.data[parked]
+    for filters in ({}, day(5), {"case": "4471"}):
+        assert judged(store, **filters) == ("failed", {"missing_writer"})
+
+
+def test_an_acknowledged_writer_without_a_claim_is_verified_in_every_selection():
+    work(store := MemoryStore(), 0)
+    del store.objects.data[keys_of(store, "/leases/")[0]]
+    for filters in ({}, day(0), {"case": "4471"}):
+        assert judged(store, **filters) == ("incomplete", {"missing_link"})
+    acknowledge(store, signer=SIGNER, reason="the chain store was down")
+    for filters in ({}, day(0), {"case": "4471"}):
+        assert judged(store, **filters) == VERIFIED
+
+
+def grows_while_it_is_read(store, before_listing, after_listing):
+    """`store`, which gets more objects just before its batches are listed, and just after."""
+    live, find = clone(store), MemoryStore.find
+
+    def listing(selection):
+        live.objects.data.update(before_listing.objects.data)
+        return list(find(live, selection))
+
+    def reading(*arguments):
+        live.objects.data.update(after_listing.objects.data)
+        return MemoryStore.read(live, *arguments)
+
+    live.find, live.read = listing, reading
+    return live
+
+
+def test_a_writer_that_starts_during_a_verification_is_not_rolled_back():
+    work(store := MemoryStore(), 0)
+    with anchorer_on(later := clone(store)) as anchorer:
+        whole_run(anchorer, "4471")
+        begun = clone(later)
+        whole_run(anchorer, "5000")
+    assert judged(grows_while_it_is_read(store, begun, later), case="4471") == VERIFIED
+    since = day(0)["start"]
+    assert judged(grows_while_it_is_read(store, begun, later), start=since)[0] == "incomplete"
+
+
+def test_a_spool_that_drains_during_a_verification_is_no_rollback():
+    drained = crash(store := MemoryStore(), 0)
+    assert judged(grows_while_it_is_read(store, store, drained), case="5000") == NOT_CLOSED
+
+
+def test_a_crash_is_acknowledged_after_its_first_batches_have_expired():
+    with clock_at(NOON) as clock, anchorer_on(lived := MemoryStore()) as anchorer:
+        whole_run(anchorer)
+        clock.ahead += 60
+        whole_run(anchorer)
+        eventually(lambda: keys_of(lived, "/heads/"))
+        store = clone(lived)
+    cut = f"{day(0)['start']}T12:00:30"
+    for ref in list(store.find(Selection())):
+        if ref.end < cut:
+            del store.objects.data[ref.name]
+    assert judged(store, start=cut) == NOT_CLOSED
+    assert "--from" in acknowledge(store, signer=SIGNER, reason="crash").refused[0]
+    assert len(acknowledge(store, signer=SIGNER, reason="crash", start=cut).writers) == 1
+    assert judged(store, start=cut) == VERIFIED
+    del store.objects.data[keys_of(store, "batches/")[-1]]
+    assert "rolled_back" in judged(store, start=cut)[1]
+
+
+def test_a_run_under_no_checkpoint_cannot_lose_its_start_to_a_period():
+    run = work(store := MemoryStore(), 1)
+    export(store, plain := MemoryStore())
+    assert judged(plain, run=run.id, start=day(0)["start"]) == VERIFIED
+    first = json.loads(batches_of(store, run.id)[0][1].entries[0].envelope)["payload_hash"]
+    for key in keys_of(plain, first):
+        del plain.objects.data[key]
+    assert judged(plain, run=run.id, start=day(0)["start"]) == ("incomplete", {"before_period"})
+
+
+def test_a_state_that_began_with_a_period_never_reads_what_lies_before(tmp_path):
+    store = MemoryStore()
+    for number in range(-30, 1):
+        with clock_at(NOON + number * DAY), anchorer_on(store) as anchorer:
+            anchorer.anchor(b"approved")
+    options = {"state": tmp_path / "state.json", "start": day(0)["start"]}
+    assert judged(store, **options) == judged(counting := Counting(store), **options) == VERIFIED
+    assert counting.reads < 15
+    assert judged(store, state=options["state"]) == VERIFIED
+
+
+def test_a_pass_reports_a_missing_chain_store_once(tmp_path):
+    with clock_at(NOON), anchorer_on(lived := MemoryStore(), chain_store=MemoryStore()) as anchorer:
+        whole_run(anchorer)
+        store = clone(lived)
+    assert "no_chain_store" in judged(store, state=tmp_path / "state.json")[1]
+    assert judged(store, state=tmp_path / "state.json") == VERIFIED
+
+
+def every_verdict(store, tmp_path):
+    selections = ({}, day(0), {"start": day(0)["start"]}, {"case": "4471"}, {"tool": "lookup"})
+    return {
+        *(judged(store, **each)[0] for each in selections),
+        judged(store, state=tmp_path / "state.json")[0],
+        runs(store, Filters(**day(0)), keys=KEY).verification.verdict,
+        bundle(store, tmp_path / "pack.zip", keys=KEY).verdict,
+    }
+
+
+@pytest.mark.parametrize(
+    ("chain", "changes"),
+    [
+        ("/leases/", {"lease": Lease("2020-01-01T00:00:00.000Z", "2099-13-45T00:00:00.000Z")}),
+        ("/leases/", {"horizon": UNREAL, "lag": 2**53 - 1}),
+        ("/leases/", {"time": "0000-00-00T00:00:00.000Z", "format_1_claims": 2**53 - 1}),
+        ("/heads/", {"checkpoint": Mark(0, "0" * 64, UNREAL)}),
+        (
+            "/heads/",
+            {
+                "checkpoint": Mark(2**53 - 1, "0" * 64, "9999-12-31T23:59:59.999Z"),
+                "witness": Timestamp("rfc3161", b"token"),
+            },
+        ),
+    ],
+)
+def test_a_strangers_odd_link_gets_a_verdict(chain, changes, tmp_path):
+    work(store := MemoryStore(), 0)
+    for key in keys_of(store, chain):
+        store.objects.data[key] = signed_again(store, key, OTHER_SIGNER, **changes)
+    # A selection reads no head of a writer that has closed.
+    assert "failed" in every_verdict(store, tmp_path) <= {"failed", "verified"}
+    assert judged(store)[0] == "failed"
+
+
+@pytest.mark.parametrize("member", ["interval_start", "interval_end", "lease", "signed_at"])
+def test_a_strangers_batch_with_an_unreal_time_fails(member, tmp_path):
+    run = work(store := MemoryStore(), 0)
+    key, batch = batches_of(store, run.id)[1]
+    unreal = f"{day(0)['start']}T12:99:99.000Z"
+    if member == "signed_at":
+        envelope = json.dumps(json.loads(batch.entries[0].envelope) | {member: unreal})
+        forged = batch.entries[0]._replace(envelope=signed_envelope(envelope, OTHER_SIGNER))
+        rewrite(store, key, batch, entries=[forged])
+    else:
+        change = {member: Lease(UNREAL, UNREAL) if member == "lease" else unreal}
+        said = msgspec.structs.replace(batch.checkpoint, public_key=OTHER_KEY, **change)
+        rewrite(store, key, batch, signed=Signed.of("checkpoint", said, OTHER_SIGNER.sign))
+    assert every_verdict(store, tmp_path) == {"failed"}
+
+
+@pytest.mark.parametrize(
+    ("date", "event_id"),
+    [("2026-13-45", "00000000-0000-4000-8000-000000000000"), ("2026-01-01", "-" * 36)],
+)
+def test_a_reference_that_names_no_record_leads_outside(date, event_id, tmp_path):
+    """A reference comes in a request's header, so an honest writer may record any."""
+    with clock_at(NOON), anchorer_on(store := MemoryStore()) as anchorer:
+        whole_run(anchorer, "4471", follows=f"sa1~billing~run~{date}~{event_id}~{'0' * 64}")
+    assert every_verdict(store, tmp_path) == {"verified"}
+    assert len(verify(store, KEY).outside_references) == 1
