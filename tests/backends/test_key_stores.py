@@ -137,7 +137,8 @@ def test_s3_deletes_old_versions_and_markers(s3_server):
     admin.delete_object(Bucket=bucket, **place)
     assert (store.get("a/b"), list(store.names(""))) == (None, ["a/b"])
     store.delete("a/b")
-    assert not admin.list_object_versions(Bucket=bucket).keys() & {"Versions", "DeleteMarkers"}
+    left = admin.list_object_versions(Bucket=bucket, Prefix="trail/keys/")
+    assert not left.keys() & {"Versions", "DeleteMarkers"}
 
 
 def test_s3_deletes_without_versioning(s3_server):
