@@ -217,17 +217,28 @@ class Writers:
         writer = self.by_id.get(writer_id or "")
         return writer is not None and not writer.closed
 
+    def _with_successors(self, writer_id: str | None) -> list[Writer]:
+        """A writer and those that took over its runs in turn, as far as they are known."""
+        line: dict[str, Writer] = {}
+        while (writer := self.by_id.get(writer_id or "")) and writer.id not in line:
+            line[writer.id], writer_id = writer, writer.successor
+        return list(line.values())
+
+    def hands_on_to_unread(self, writer_id: str) -> bool:
+        """Whether this writer's open runs may go on in a writer that was not followed."""
+        line = self._with_successors(writer_id)
+        return bool(line and line[-1].successor)
+
     def run_may_go_on(self, writer_id: str | None, run_id: str, allows_work: bool) -> bool:
         """Whether a run that is open in this writer may have records that were not read."""
-        followed: dict[str, Writer] = {}
-        while (writer := self.by_id.get(writer_id or "")) and writer.id not in followed:
+        line = self._with_successors(writer_id)
+        for writer in line:
             if run_id in writer.unread_runs or (allows_work and self.is_excused(writer)):
                 return True
-            if writer.successor is None:
-                return False
-            followed[writer.id], writer_id = writer, writer.successor
+        if line and line[-1].successor is None:
+            return False
         # The next writer lies after the period, or is so new that it has left nothing yet.
-        newest = max((each.newest for each in followed.values()), default=None)
+        newest = max((each.newest for each in line), default=None)
         is_new = newest is not None and self._now <= shifted(newest, _UNLEASED_WORK_SECONDS)
         return self._period.end is not None or (allows_work and is_new)
 

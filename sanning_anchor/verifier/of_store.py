@@ -5,7 +5,7 @@ from itertools import chain
 from sanning_anchor.checks.absences import AllowedAbsences, Loss
 from sanning_anchor.checks.writers import Writer
 from sanning_anchor.errors import UsageError
-from sanning_anchor.plugins.protocols import ChainStore, Selection
+from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Selection
 from sanning_anchor.reading.jobs import Job
 from sanning_anchor.reading.sources import StoreSource, in_writing_order
 from sanning_anchor.storage.chains import agent_slugs
@@ -13,7 +13,7 @@ from sanning_anchor.storage.listing import Listing
 from sanning_anchor.storage.opening import OpenStore
 from sanning_anchor.verifier import conclusion, store_files
 from sanning_anchor.verifier.conclusion import Scope
-from sanning_anchor.verifier.search import Choice, Search, sightings_of
+from sanning_anchor.verifier.search import Choice, Search, Sighting, sightings_of
 from sanning_anchor.verifier.selection import ProvingSearch, follow_writers
 from sanning_anchor.verifier.state import StateFile
 from sanning_anchor.verifier.stream import Stream
@@ -128,12 +128,31 @@ class StoreExamination:
         search.scan(plain, len(plain), lambda _: None)
         choice = search.choose()
         evidence.findings.merge(search.seen.findings)
+        self._judge_passed_over(search.passed_over)
         self._stream.check_choice(choice)
         evidence.tally.without_checkpoint = max(
             evidence.tally.without_checkpoint, search.seen.without_checkpoint
         )
         self._judge_writers(allows_work=True)
         evidence.judge_runs(self._allowed_absences())
+
+    def _judge_passed_over(self, passed_over: dict[str, Sighting]) -> None:
+        """Reports the runs that do not match, but lack a record that might have."""
+        findings, writers = self._evidence.findings, self._survey.writers
+        for name, seen in passed_over.items():
+            run_id = None if seen.is_loose else name
+            if seen.has_losses:
+                findings.add("lost", "a record was lost that might have matched", run_id)
+            elif (
+                self._request.selection.end
+                and not seen.is_whole_from_its_first
+                and any(
+                    isinstance(at, BatchRef) and writers.hands_on_to_unread(at.writer)
+                    for at in seen.addresses
+                )
+            ):
+                message = "the run is not whole after the period, and the rest might have matched"
+                findings.add("run_not_closed", message, run_id)
 
     def _writers(self) -> None:
         """Checks every record of every writer in the period, or all that is new since the state."""

@@ -1,6 +1,6 @@
 """Finds the runs that a request picks, by reading records and never contents."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from sanning_anchor.checks.writers import SeenBatch
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats import facts
 from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch
+from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
 from sanning_anchor.formats.checkpoint import Index
 from sanning_anchor.formats.record import Record
 from sanning_anchor.formats.steps import event_of
@@ -23,6 +24,7 @@ from sanning_anchor.formats.times import shifted
 from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
 from sanning_anchor.reading.jobs import Job, read_parts
 from sanning_anchor.reading.sources import Address, Source, find_runs
+from sanning_anchor.storage.listing import Span
 from sanning_anchor.verifier.inspection import is_selected
 from sanning_anchor.verifier.request import Request
 
@@ -46,7 +48,9 @@ class Sighting(msgspec.Struct):
     matched: set[str] = set()
     """The filters that one of its records meets."""
     records: int = 0
+    first: int = MAX_SAFE_INTEGER
     length: int = 0
+    """The lowest `seq` that was seen, and one more than the highest."""
     is_closed: bool = False
     has_losses: bool = False
 
@@ -58,12 +62,16 @@ class Sighting(msgspec.Struct):
     def is_whole(self) -> bool:
         return self.is_loose or (self.is_closed and not self.has_absences)
 
+    @property
+    def is_whole_from_its_first(self) -> bool:
+        return self.is_loose or (self.is_closed and self.records >= self.length - self.first)
+
     def merge(self, other: "Sighting") -> None:
         self.start, self.end = min(self.start, other.start), max(self.end, other.end)
         self.addresses += other.addresses
         self.matched |= other.matched
         self.records += other.records
-        self.length = max(self.length, other.length)
+        self.first, self.length = min(self.first, other.first), max(self.length, other.length)
         self.is_closed |= other.is_closed
         self.has_losses |= other.has_losses
 
@@ -92,7 +100,9 @@ class Searcher:
     wanted: dict[str, frozenset[str]]
     names: frozenset[str] | None
     trust: Trust | None = None
-    """If given, each batch is also checked, so that a run which does not match truly does not."""
+    """If given, what is searched is checked, so that a run which does not match truly does not."""
+    follows_writers: bool = False
+    """Whether to check the batches that are not searched too, and to pass all on."""
     needs_only_matches: bool = False
 
     def __call__(self, jobs: list[Job]) -> Sightings:
@@ -104,9 +114,9 @@ class Searcher:
                 ((_, part),) = read_parts(
                     self.source, [Job(job.address)], Depth.RECORDS, self.selection
                 )
-            if self.trust is not None:
+            if self.trust is not None and (has_records or self.follows_writers):
                 checked = check_part(part, self.trust, has_records, result.findings)
-                if part.writer:
+                if part.writer and self.follows_writers:
                     result.batches.append(SeenBatch.of(part, checked, has_records))
             elif not part.batch:
                 check_part(replace(part, signed=None), Trust(), False, result.findings)
@@ -178,6 +188,7 @@ class Searcher:
         sighting.start, sighting.end = min(sighting.start, time), max(sighting.end, time)
         sighting.records += 1
         if parsed.linkage:
+            sighting.first = min(sighting.first, parsed.linkage.seq)
             sighting.length = max(sighting.length, parsed.linkage.seq + 1)
             sighting.is_closed |= event_of(record) == "run_closed"
         for name, values in self.wanted.items():
@@ -213,6 +224,8 @@ class Search:
             self._wanted["content"] = request.content_hashes
         self._searcher = Searcher(source, request.selection, self._wanted, request.run_ids)
         self.seen = Sightings()
+        self.passed_over: dict[str, Sighting] = {}
+        """After `choose`, the runs that touch the period and do not match."""
 
     def scan(
         self, jobs: Iterable[Job], total: int, on_batch: Callable[[SeenBatch], None] | None = None
@@ -221,6 +234,7 @@ class Search:
         searcher = replace(
             self._searcher,
             trust=self._request.trust if on_batch else None,
+            follows_writers=on_batch is not None,
             needs_only_matches=bool(self._request.content_hashes),
         )
         for found in self._request.spread.map(searcher, jobs, total):
@@ -238,33 +252,12 @@ class Search:
 
     def choose(self) -> Choice:
         """Returns the runs that match and touch the period, each with all its parts."""
-        request, selection = self._request, self._request.selection
-        seen = {
-            name: each
-            for name, each in self.seen.by_name.items()
-            if selection.overlaps(each.start, each.end) or not each.is_whole
-            if not request.content_hashes or "content" in each.matched
-        }
-        is_cut = request.has_period or request.content_hashes
-        for margin in (MAX_SPAN_SECONDS, None):
-            partial = {
-                name: each
-                for name, each in seen.items()
-                if each.has_absences or (is_cut and not each.is_whole)
-            }
-            if partial:
-                seen |= self._find_whole(partial, margin)
-        touching = {
-            name: each for name, each in seen.items() if selection.overlaps(each.start, each.end)
-        }
-        chosen = {
-            name: each for name, each in touching.items() if len(each.matched) == len(self._wanted)
-        }
-        for name in sorted(touching.keys() - chosen.keys()):
-            if touching[name].has_losses and request.extent == "selection":
-                run_id = None if touching[name].is_loose else name
-                self.seen.findings.add("lost", "a record was lost that might have matched", run_id)
-        if prefix := request.filters.run:
+        chosen: dict[str, Sighting] = {}
+        for name, each in self._completed().items():
+            if self._request.selection.overlaps(each.start, each.end):
+                matches = len(each.matched) == len(self._wanted)
+                (chosen if matches else self.passed_over)[name] = each
+        if prefix := self._request.filters.run:
             chosen = {prefix: chosen[prefix]} if prefix in chosen else chosen
             if len(chosen) > 1:
                 some = ", ".join(sorted(chosen)[:3])
@@ -273,17 +266,49 @@ class Search:
                 )
         return Choice.of(chosen)
 
-    def _find_whole(self, partial: dict[str, Sighting], margin: int | None) -> dict[str, Sighting]:
-        """Searches for these runs anew, within `margin` seconds of what was seen or anywhere."""
-        near = replace(self._request.selection, runs=(), start=None, end=None)
-        if margin:
-            start = shifted(min(each.start for each in partial.values()), -margin)
-            end = shifted(max(each.end for each in partial.values()), margin)
-            near = replace(near, start=start, end=end)
-        whole = sightings_of(self._source, self._request, frozenset(partial), near, self._wanted)
-        if self._request.extent == "runs":
+    def _completed(self) -> dict[str, Sighting]:
+        """The sightings that may be chosen, with the parts that the scans did not reach."""
+        request = self._request
+        seen = {
+            name: each
+            for name, each in self.seen.by_name.items()
+            if request.selection.overlaps(each.start, each.end) or not each.is_whole
+            if not request.content_hashes or "content" in each.matched
+        }
+        is_cut = request.has_period or request.content_hashes
+        for span_of in (_near, _far):
+            partial = {
+                name: each
+                for name, each in seen.items()
+                if each.has_absences or (is_cut and not each.is_whole)
+            }
+            if partial:
+                seen |= self._find_again(frozenset(partial), *span_of(partial.values()))
+        return seen
+
+    def _find_again(
+        self, names: frozenset[str], start: str | None, end: str | None
+    ) -> dict[str, Sighting]:
+        request, wanted = self._request, self._wanted
+        # What is chosen is checked later. What decides against a run must be checked here.
+        trust = request.trust if wanted and request.extent == "selection" else None
+        within = replace(request.selection, runs=(), start=start, end=end)
+        whole = sightings_of(self._source, request, names, within, wanted, trust)
+        if trust or request.extent == "runs":
             self.seen.findings.merge(whole.findings)
         return whole.by_name
+
+
+def _near(runs: Collection[Sighting]) -> Span:
+    """Where the rest of these runs most likely is: within a day of what was seen."""
+    start, end = min(each.start for each in runs), max(each.end for each in runs)
+    return shifted(start, -MAX_SPAN_SECONDS), shifted(end, MAX_SPAN_SECONDS)
+
+
+def _far(runs: Collection[Sighting]) -> Span:
+    """Where else it can be. Runs that only lack their end need no search of older history."""
+    lack_only_their_end = all(each.records and not each.has_absences for each in runs)
+    return _near(runs)[0] if lack_only_their_end else None, None
 
 
 def sightings_of(
@@ -292,13 +317,14 @@ def sightings_of(
     run_ids: frozenset[str],
     within: Selection,
     wanted: dict[str, frozenset[str]] | None = None,
+    trust: Trust | None = None,
 ) -> Sightings:
     """Finds all the parts `within` a selection that hold one of these runs."""
     jobs = [
         Job(at, "follow" if isinstance(at, BatchRef) else "check")
         for at in find_runs(source, run_ids, within)
     ]
-    searcher = Searcher(source, replace(request.selection, runs=()), wanted or {}, run_ids)
+    searcher = Searcher(source, replace(request.selection, runs=()), wanted or {}, run_ids, trust)
     whole = Sightings()
     for found in request.spread.map(searcher, jobs, len(jobs)):
         whole.add(found.by_name)

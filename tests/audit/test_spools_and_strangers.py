@@ -1,6 +1,7 @@
 """Verdicts where a spool, a retention rule, a live writer or a stranger meets a selection."""
 
 import json
+import shutil
 
 import msgspec
 import pytest
@@ -16,16 +17,28 @@ from sanning_anchor import (
     runs,
     verify,
 )
+from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.checkpoint import Mark
 from sanning_anchor.formats.lease import Lease
 from sanning_anchor.formats.links import Timestamp, parse_link
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.testing import MemoryStore
 from tests.audit.forging import batches_of, rewrite, signed_envelope
-from tests.audit.scenes import OTHER_KEY, OTHER_SIGNER, VERIFIED, clone, judged, keys_of, whole_run
+from tests.audit.scenes import (
+    OTHER_KEY,
+    OTHER_SIGNER,
+    VERIFIED,
+    Run,
+    clone,
+    judged,
+    keys_of,
+    whole_run,
+)
 from tests.audit.test_fleet import NOON, NOT_CLOSED, Counting, crash, day, work
+from tests.support.released import Release
 from tests.support.servers import eventually
 from tests.support.trail import KEY, SIGNER, anchorer_on
+from tests.tampering import acting
 from tests.tampering.acting import clock_at
 from tests.tampering.history import DAY
 
@@ -225,3 +238,71 @@ def test_a_reference_that_names_no_record_leads_outside(date, event_id, tmp_path
         whole_run(anchorer, "4471", follows=f"sa1~billing~run~{date}~{event_id}~{'0' * 64}")
     assert every_verdict(store, tmp_path) == {"verified"}
     assert len(verify(store, KEY).outside_references) == 1
+
+
+@pytest.mark.parametrize("change", ["edit", "edit with its envelope", "drop", "remove the batch"])
+def test_a_run_cannot_be_hidden_by_changing_its_match_after_the_period(change):
+    with clock_at(NOON) as clock, anchorer_on(store := MemoryStore()) as anchorer:
+        Run(anchorer).tool(name="pay").end()
+        run = Run(anchorer).cut()
+        clock.ahead += DAY
+        run.tool(name="pay").cut().end()
+    assert verify(store, KEY, Filters(tool="pay", **day(0))).runs == 2
+    for key, batch in batches_of(store, run.id):
+        if any(b'"pay"' in each.record for each in batch.entries):
+            tamper_with_tool(store, key, batch, change)
+    verdict = "incomplete" if change == "remove the batch" else "failed"
+    assert judged(store, tool="pay", **day(0))[0] == verdict
+
+
+def tamper_with_tool(store, key, batch, change):
+    entries = [
+        each._replace(record=each.record.replace(b'pay"', b'pry"')) for each in batch.entries
+    ]
+    if change == "edit with its envelope":
+        entries = [
+            new._replace(envelope=old.envelope.replace(hashed(old), hashed(new)))
+            for old, new in zip(batch.entries, entries, strict=True)
+        ]
+    key = rewrite(store, key, batch, entries=[] if change == "drop" else entries)
+    if change == "remove the batch":
+        del store.objects.data[key]
+
+
+def hashed(entry):
+    return sha256(entry.record).encode()
+
+
+def test_a_run_at_work_does_not_make_a_period_list_older_days():
+    work(store := MemoryStore(), 0)
+    asked, find = [], store.find
+    store.find = lambda selection: asked.append(selection) or find(selection)
+    with clock_at(NOON + 10 * DAY), anchorer_on(store) as anchorer:
+        Run(anchorer, "4471").tool().cut()
+        eventually(lambda: len(keys_of(store, "/leases/")) == 2)
+        asked.clear()
+        assert judged(store, case="4471", **day(10)) == ("incomplete", {"run_not_closed"})
+        assert min(each.start or "" for each in asked) > day(8)["start"]
+
+
+def test_a_crash_of_release_0_1_is_acknowledged_after_all_its_batches_have_expired(tmp_path):
+    session = {"agent": "claims-triage", "key": 0x11, "time": NOON, "options": {}}
+    anchor = ["anchor", "4471", None]
+    session["actions"] = [anchor, ["flush"], anchor, ["flush"], ["store", "dead"]]
+    folder = tmp_path / "store"
+    code = (
+        f"import runpy; runpy.run_path({acting.__file__!r})['record']({str(folder)!r}, {session})"
+    )
+    with Release(tmp_path).start("-c", code) as process:
+        assert process.wait() == 0, process.stderr.read()
+    work(folder, 5)
+    since = day(5)["start"]
+    (finding,) = verify(folder, KEY, Filters(start=since)).findings
+    kept = shutil.copytree(folder, tmp_path / "kept")
+    shutil.rmtree(folder / "batches" / day(0)["start"])
+    for store in (folder, kept):
+        assert judged(store, start=since) == NOT_CLOSED
+        acknowledge(store, signer=SIGNER, reason="crash", writers=finding.writer, start=since)
+        assert judged(store, start=since) == judged(store, start=since, case="4471") == VERIFIED
+    max((kept / "batches" / day(0)["start"]).rglob("*.zst")).unlink()
+    assert "rolled_back" in judged(kept)[1]
