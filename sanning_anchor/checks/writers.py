@@ -69,6 +69,15 @@ class Writer(msgspec.Struct, omit_defaults=True):
         return f"writer {self.id} of {self.agent_id}"
 
     @property
+    def lease_start(self) -> str | None:
+        return self.lease.start if self.lease else None
+
+    @property
+    def proven_until(self) -> str | None:
+        """Where the doubt starts if its next batch cannot be found."""
+        return self.tip.time if self.tip else self.lease_start
+
+    @property
     def has_ended(self) -> bool:
         return self.closed or self.acknowledgement is not None
 
@@ -126,16 +135,7 @@ class Writers:
 
     def _differs(self, writer: Writer, mark: Mark, origin: str) -> None:
         message = f"batch {mark.batch} of {writer.name} is not the one in {origin}"
-        self._findings.add_span(
-            "rolled_back", message, writer.id, self._start_of(writer), mark.time
-        )
-
-    @staticmethod
-    def _start_of(writer: Writer) -> str | None:
-        return writer.lease.start if writer.lease else None
-
-    def _doubt_starts(self, writer: Writer) -> str | None:
-        return writer.tip.time if writer.tip else self._start_of(writer)
+        self._findings.add_span("rolled_back", message, writer.id, writer.lease_start, mark.time)
 
     def _has_expired(self, mark: Mark) -> bool:
         return self._period.start is not None and mark.time < self._period.start
@@ -159,10 +159,8 @@ class Writers:
     def _follow(self, writer: Writer, checked: CheckedCheckpoint, gap_is_proven: bool) -> None:
         checkpoint, previous = checked.checkpoint, checked.checkpoint.previous
         broken = None
-        if writer.author not in (None, checked.author) or writer.lease not in (
-            None,
-            checkpoint.lease,
-        ):
+        keeps_lease = writer.lease in (None, checkpoint.lease)
+        if not (keeps_lease and writer.author in (None, checked.author)):
             broken = "has another key, agent, environment or lease than its writer"
         elif previous and writer.closed and previous == writer.tip:
             broken = "comes after that writer's final checkpoint"
@@ -180,11 +178,8 @@ class Writers:
                 self._missing(writer, min(writer.last + 1, previous.batch), previous)
             writer.recent = {n: each for n, each in writer.recent.items() if n >= previous.batch}
         writer.author, writer.chain_store = checked.author, checkpoint.chain_store
-        writer.tip, writer.closed, writer.successor = (
-            checked.mark,
-            checkpoint.final,
-            checkpoint.successor,
-        )
+        writer.tip = checked.mark
+        writer.closed, writer.successor = checkpoint.final, checkpoint.successor
         writer.began = min(writer.began, checkpoint.interval_start)
         writer.newest = max(writer.newest, checkpoint.interval_end)
 
@@ -192,9 +187,7 @@ class Writers:
         batches = f"batch {first}" if first == last.batch else f"batches {first} to {last.batch}"
         hint = f". {IF_EXPIRED}" if writer.last < 0 else ""
         message = f"{batches} of {writer.name} cannot be found{hint}"
-        self._findings.add_span(
-            "missing_batch", message, writer.id, self._doubt_starts(writer), last.time
-        )
+        self._findings.add_span("missing_batch", message, writer.id, writer.proven_until, last.time)
 
     def is_at_work(self, writer: Writer) -> bool:
         """Whether it may still add batches or links."""
@@ -258,9 +251,9 @@ class Writers:
         if not absent:
             return True
         mark, origin = max(absent, key=lambda each: each[0].batch)
-        start = self._doubt_starts(writer)
+        start = writer.proven_until
         if mark.batch < writer.last:
-            kind, start = "missing_batch", self._start_of(writer)
+            kind, start = "missing_batch", writer.lease_start
             message = f"batch {mark.batch} of {writer.name}, in {origin}, cannot be found"
             message += f". {IF_EXPIRED}"
         else:
@@ -291,20 +284,16 @@ class Writers:
         else:
             state = "never closed. If it crashed, sign that with the command acknowledge"
         end = writer.lease.end if writer.lease else None
-        self._findings.add_span(
-            "writer_not_closed",
-            f"{writer.name} {state}",
-            writer.id,
-            self._doubt_starts(writer),
-            end,
-        )
+        message = f"{writer.name} {state}"
+        self._findings.add_span("writer_not_closed", message, writer.id, writer.proven_until, end)
 
     def check_own_links(self, writer: Writer, needs_closing_head: bool) -> None:
         """Reports a writer whose claim or closing head is not in its chain store."""
-        lacks = {
-            "claim": not writer.has_claim,
-            "closing head": needs_closing_head and writer.closed and not writer.has_closing_head,
-        }
-        for link in (name for name in lacks if lacks[name] and not writer.acknowledgement):
+        if writer.acknowledgement:
+            return
+        lacking = [] if writer.has_claim else ["claim"]
+        if needs_closing_head and writer.closed and not writer.has_closing_head:
+            lacking.append("closing head")
+        for link in lacking:
             message = f"{writer.name} has no {link} in the chain store"
             self._findings.add_span("missing_link", message, writer.id, writer.began, writer.newest)

@@ -10,6 +10,7 @@ from sanning_anchor.checks.writers import Writer
 from sanning_anchor.errors import NoMatchError, UsageError
 from sanning_anchor.plugins.loading import check_timestamp
 from sanning_anchor.verifier.evidence import Evidence
+from sanning_anchor.verifier.inspection import Tally
 from sanning_anchor.verifier.request import Request
 from sanning_anchor.verifier.verification import (
     AcknowledgedWriter,
@@ -70,9 +71,9 @@ def conclude(request: Request, evidence: Evidence, scope: Scope) -> Verification
         findings.add("no_key", "no key was given, and anyone can sign with a key of their own")
     witnessed = _check_timestamps(request, evidence)
     environments = sorted({author.environment for author in tally.authors})
-    notes = ["Records of the dev environment are not production evidence."] * (
-        "dev" in environments
-    )
+    notes = []
+    if "dev" in environments:
+        notes.append("Records of the dev environment are not production evidence.")
     if evidence.timestamps and witnessed is None:
         notes.append("There are timestamps, which were not checked: give the witness's root.")
     acknowledged = [
@@ -107,20 +108,7 @@ def conclude(request: Request, evidence: Evidence, scope: Scope) -> Verification
             for author in sorted(tally.authors, key=lambda each: (each.agent_id, each))
         ],
         acknowledged=acknowledged,
-        erasures=[
-            SignedErasure(
-                each.case_id,
-                each.agent_id,
-                each.public_key,
-                each.time,
-                each.reason,
-                sorted(runs),
-                each.done,
-            )
-            for each, runs in sorted(
-                tally.erased.items(), key=lambda item: (item[0].time, item[0].link)
-            )
-        ],
+        erasures=_erasures(tally),
         checked_references=len(evidence.followers) + len(resumes) - len(outside),
         outside_references=sorted(outside, key=lambda each: each.event_id),
         notes=[*notes, *scope.notes],
@@ -128,6 +116,21 @@ def conclude(request: Request, evidence: Evidence, scope: Scope) -> Verification
         _run_verdicts=findings.run_verdicts,
         _request=request,
     )
+
+
+def _erasures(tally: Tally) -> list[SignedErasure]:
+    return [
+        SignedErasure(
+            each.case_id,
+            each.agent_id,
+            each.public_key,
+            each.time,
+            each.reason,
+            sorted(tally.erased[each]),
+            each.done,
+        )
+        for each in sorted(tally.erased, key=lambda each: (each.time, each.link))
+    ]
 
 
 def _refuse_private_keys(given: list[str], signing: list[str]) -> None:
@@ -158,6 +161,7 @@ def _check_timestamps(request: Request, evidence: Evidence) -> dict[str, str | N
 
 def _limits(evidence: Evidence, scope: Scope, acknowledged: int, outside: int) -> list[str]:
     runs, contents = evidence.runs, evidence.tally.content_states
+    hashes_only = contents["not_kept"] if scope.is_pack else 0
     counts = {
         "writer(s) never closed, and were acknowledged to have ended": acknowledged,
         "run(s) began earlier, and are judged from the period's start": len(runs.began_earlier),
@@ -166,8 +170,7 @@ def _limits(evidence: Evidence, scope: Scope, acknowledged: int, outside: int) -
         "content(s) are encrypted, and were not opened": contents["encrypted"],
         "content(s) were erased": contents["erased"],
         "content(s) were withheld from the pack": contents["withheld"],
-        "file(s) are here as a hash only, without their bytes": contents["not_kept"]
-        * scope.is_pack,
+        "file(s) are here as a hash only, without their bytes": hashes_only,
         "link(s) to an earlier run lead outside, and were not checked": outside,
     }
     return [f"{count:,} {what}." for what, count in counts.items() if count]

@@ -180,17 +180,23 @@ class StoreExamination:
         if request.extent == "writers":
             self._judge_named_chains(compared)
 
+    def _check_markers(self) -> None:
+        findings, state = self._evidence.findings, self._state and self._state.state
+        store_files.check_markers(self._store, findings)
+        is_missing = store_files.lacks_marker(self._store, len(self._listing) > 0)
+        if is_missing and not (state and state.marker_is_missing):
+            findings.add("missing_file", "sanning-anchor.json is missing")
+        if state:
+            state.marker_is_missing = is_missing
+
     def _check_files(self) -> list[Job]:
         """Checks what lies beside the batches. Returns the plain records, if any is new."""
         request, store, findings = self._request, self._store, self._evidence.findings
-        store_files.check_markers(store, findings)
-        records, state = self._source.plain_records(), self._state and self._state.state
-        lacks_marker = store_files.lacks_marker(store, len(self._listing) > 0)
-        if lacks_marker and not (state and state.marker_is_missing):
-            findings.add("missing_file", "sanning-anchor.json is missing")
-        if state:
+        self._check_markers()
+        records = self._source.plain_records()
+        if self._state:
+            state = self._state.state
             before, state.plain_records = state.plain_records, len(records)
-            state.marker_is_missing = lacks_marker
             if len(records) < before:
                 findings.add(
                     "rolled_back", "the plain layout has fewer records than at the last pass"

@@ -38,46 +38,47 @@ class ProvingSearch:
         self._search = search
         self._selection = selection
         self._searches = searches
+        self._may_skip = selection.case is not None or not searches
         self._sampled: dict[str, list[SeenBatch]] = {}
         """The batches that were read of each writer whose other batches were skipped."""
 
     def run(self) -> None:
-        survey, may_skip = self._survey, self._selection.case is not None or not self._searches
-        jobs = chain(
-            map(Job, survey.listing.of("")),
-            (job for writer in survey.followed for job in self._jobs(writer, may_skip)),
-        )
-        sample = list(jobs) if may_skip else None
-        self._search.scan(
-            sample or jobs, len(survey.listing if sample is None else sample), self._take
-        )
+        survey = self._survey
+        jobs = chain(map(Job, survey.listing.of("")), *map(self._jobs, survey.followed))
+        if self._may_skip:
+            sample = list(jobs)
+            self._search.scan(sample, len(sample), self._take)
+        else:
+            self._search.scan(jobs, len(survey.listing), self._take)
         for writer_id, batches in self._sampled.items():
-            writer = survey.writers.by_id[writer_id]
-            is_proven = bool(batches) and is_listed_whole(
-                self._refs(writer), batches[0], batches[-1]
-            )
-            if not is_proven:
-                read = {batch.ref for batch in batches}
-                rest = [Job(ref, "follow") for ref in self._refs(writer) if ref not in read]
-                self._search.scan(rest, len(rest), batches.append)
-                batches.sort(key=lambda batch: batch.ref.number)
-            for at, batch in enumerate(batches):
-                survey.writers.add(batch, gap_is_proven=is_proven and at > 0)
+            self._follow_sampled(survey.writers.by_id[writer_id], batches)
+
+    def _follow_sampled(self, writer: Writer, batches: list[SeenBatch]) -> None:
+        """Follows a writer by the batches that were read, or by all if they prove no listing."""
+        is_proven = bool(batches) and is_listed_whole(self._refs(writer), batches[0], batches[-1])
+        if not is_proven:
+            read = {batch.ref for batch in batches}
+            rest = [Job(ref, "follow") for ref in self._refs(writer) if ref not in read]
+            self._search.scan(rest, len(rest), batches.append)
+            batches.sort(key=lambda batch: batch.ref.number)
+        for at, batch in enumerate(batches):
+            self._survey.writers.add(batch, gap_is_proven=is_proven and at > 0)
 
     def _refs(self, writer: Writer) -> Iterator[BatchRef]:
         first = self._survey.listing.bounds(writer.id, self._selection.start, None).first
         return self._survey.listing.of(writer.id, first)
 
-    def _jobs(self, writer: Writer, may_skip: bool) -> Iterator[Job]:
+    def _jobs(self, writer: Writer) -> Iterator[Job]:
         selection, case = self._selection, self._selection.case
         bounds = self._survey.listing.bounds(writer.id, selection.start, selection.end)
         needed = {bounds.first, bounds.last, *writer.promised}
         for ref in self._refs(writer):
-            may_match = self._searches and ref.number in bounds.touching
-            if may_match and (case is None or (ref.label and label.may_hold(ref.label, (), case))):
-                yield Job(ref)
+            if self._searches and (
+                case is None or (ref.label and label.may_hold(ref.label, (), case))
+            ):
+                yield Job(ref, "check" if ref.number in bounds.touching else "follow")
             elif (
-                may_skip
+                self._may_skip
                 and label.is_format_2(ref.label)
                 and not (ref.number in needed or ref.problem)
             ):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor.checks.claims import ClaimChain
 from sanning_anchor.checks.links import check_link, check_numbering
+from sanning_anchor.checks.trust import NEVER
 from sanning_anchor.checks.writers import Writer, Writers
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats import links
@@ -74,12 +75,13 @@ class Survey:
             return False
         if writer.lease:
             return period.overlaps(writer.lease.start, writer.lease.end)
-        # A writer of format 1 may have recorded well before its claim was stored.
-        return writer.id in self._undated or period.overlaps(self._start_of(writer) or "", "~")
+        return period.overlaps(self._earliest_start(writer) or "", NEVER)
 
-    @staticmethod
-    def _start_of(writer: Writer) -> str | None:
-        return shifted(writer.began, -MAX_SPAN_SECONDS) if writer.newest else None
+    def _earliest_start(self, writer: Writer) -> str | None:
+        """Of a writer of format 1, which may have recorded well before its claim was stored."""
+        if writer.id in self._undated or not writer.newest:
+            return None
+        return shifted(writer.began, -MAX_SPAN_SECONDS)
 
     def _needs_heads_first(self, writer: Writer) -> bool:
         """A selection reads the heads of a writer past its lease only if it is not closed."""
@@ -213,31 +215,28 @@ class Survey:
         """Where a listing finds all of a writer's batches that matter to the period."""
         if writer.lease:
             return writer.lease.start, writer.lease.end
-        began = None if writer.id in self._undated else self._start_of(writer)
-        return self._period.start or began, None
+        return self._period.start or self._earliest_start(writer), None
 
     def list_batches(self, needed: list[Writer], window: Span, more: Iterable[Span] = ()) -> None:
         """Lists the batches of the `needed` writers, and of any other that has one in `window`."""
-        listing, by_id, start = self.listing, self.writers.by_id, self._period.start
-        is_all = window == (None, None)
-        listing.add([window] if is_all else [window, *map(self.span_of, needed), *more])
+        listing, by_id, is_all = self.listing, self.writers.by_id, window == (None, None)
+        listing.add([window, *map(self.span_of, needed), *more])
         listed = listing.writers(*window)
         if not is_all and any(not (each in by_id and by_id[each].has_claim) for each in listed):
+            # No claim gives this writer's lease, so it may reach a day back and any way on.
             listing.add([(window[0] and shifted(window[0], -MAX_SPAN_SECONDS), None)])
         ids = dict.fromkeys((*listed, *(writer.id for writer in needed)))
         self.followed = [self.writers.writer(each) for each in ids]
-        if not is_all:
-            # A clock that jumped can put a batch of format 1 anywhere in the listing.
-            astray = set()
-            for writer in self.followed:
-                bounds = listing.bounds(writer.id, start, None)
-                lacks_start = not start and writer.last < 0 and bounds.lowest > 0
-                if lacks_start or any(
-                    mark.batch > bounds.last for mark, _ in self.writers.unmet_heads(writer)
-                ):
-                    astray.add(writer.id)
-            if astray:
-                listing.add_whole(astray)
+        if not is_all and (astray := {each.id for each in self.followed if self._is_astray(each)}):
+            listing.add_whole(astray)
+
+    def _is_astray(self, writer: Writer) -> bool:
+        """Whether the listing lacks its start or end. In format 1, they can lie anywhere."""
+        start = self._period.start
+        bounds = self.listing.bounds(writer.id, start, None)
+        lacks_start = not start and writer.last < 0 and bounds.lowest > 0
+        heads = self.writers.unmet_heads(writer)
+        return lacks_start or any(mark.batch > bounds.last for mark, _ in heads)
 
     def jobs(self) -> Iterator[Job]:
         """Checks each batch in the period, and follows its writer from there to its end."""

@@ -16,6 +16,7 @@ from sanning_anchor import (
     export,
     runs,
     verify,
+    write_report,
 )
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.checkpoint import Mark
@@ -40,7 +41,7 @@ from tests.support.servers import eventually
 from tests.support.trail import KEY, SIGNER, anchorer_on
 from tests.tampering import acting
 from tests.tampering.acting import clock_at
-from tests.tampering.history import DAY
+from tests.tampering.history import DAY, iso
 
 UNREAL = "2026-13-45T25:61:61.000Z"
 
@@ -306,3 +307,28 @@ def test_a_crash_of_release_0_1_is_acknowledged_after_all_its_batches_have_expir
         assert judged(store, start=since) == judged(store, start=since, case="4471") == VERIFIED
     max((kept / "batches" / day(0)["start"]).rglob("*.zst")).unlink()
     assert "rolled_back" in judged(kept)[1]
+
+
+def test_a_case_reads_the_batches_after_the_period_that_may_hold_it():
+    with clock_at(NOON) as clock, anchorer_on(store := MemoryStore()) as anchorer:
+        Run(anchorer, "4471").tool(name="pay").end()
+        eventually(lambda: keys_of(store, "/heads/"))
+        run = Run(anchorer, "4471").cut()
+        clock.ahead += 5
+        run.tool(name="pay").cut().end()
+        whole_run(anchorer, "5000")
+    filters = {"case": "4471", "tool": "pay", "end": iso(NOON + 4)}
+    assert verify(store, KEY, Filters(**filters)).runs == 2
+    key, batch = batches_of(store, run.id)[1]
+    other_run = batch.index_bytes.replace(run.id[-12:].encode(), b"0" * 12)
+    assert rewrite(store, key, batch, index_bytes=other_run) == key
+    assert judged(store, **filters)[0] == "failed"
+
+
+def test_a_batch_named_with_an_unreal_time_is_reported(tmp_path):
+    work(store := MemoryStore(), 0)
+    key = keys_of(store, "batches/")[1]
+    store.objects.data[key.replace("T12-00", "T12-99")] = store.objects.data.pop(key)[:50]
+    assert every_verdict(store, tmp_path) == {"failed"}
+    write_report(store, verify(store, KEY), tmp_path / "report.html")
+    assert "T12:99" in (tmp_path / "report.html").read_text()
