@@ -332,3 +332,39 @@ def test_a_batch_named_with_an_unreal_time_is_reported(tmp_path):
     assert every_verdict(store, tmp_path) == {"failed"}
     write_report(store, verify(store, KEY), tmp_path / "report.html")
     assert "T12:99" in (tmp_path / "report.html").read_text()
+
+
+def test_a_pass_follows_a_retention_rule_and_an_old_spool(tmp_path):
+    work(store := MemoryStore(), 0)
+    crash(store, 1)
+    work(store, 4)
+    state = tmp_path / "state.json"
+    assert judged(store, state=state) == NOT_CLOSED
+    for key in keys_of(store, f"batches/{day(0)['start']}") + keys_of(
+        store, f"batches/{day(1)['start']}"
+    ):
+        del store.objects.data[key]
+    assert judged(store, state=state)[0] == "failed"
+    since = day(2)["start"]
+    assert judged(store, state=state, start=since) == VERIFIED
+    work_through_a_spool(store, 3)
+    result = verify(store, KEY, Filters(start=since), state=state)
+    assert (result.verdict, result.records) == ("verified", 7)
+    assert judged(store, state=state, start=since) == VERIFIED
+
+
+def test_a_separate_chain_store_serves_periods_passes_and_acknowledgements(tmp_path):
+    store, chains = MemoryStore(), MemoryStore()
+    options = {"chain_store": chains, "state": tmp_path / "state.json"}
+    work(store, 0, chain_store=chains)
+    assert judged(store, **options) == VERIFIED
+    backup = clone(store)
+    work(store, 1, chain_store=chains)
+    for given in (
+        options,
+        {"chain_store": chains, "case": "4471"},
+        {"chain_store": chains, **day(1)},
+    ):
+        assert judged(backup, **given) == ("failed", {"rolled_back"})
+    assert acknowledge(backup, signer=SIGNER, reason="x", chain_store=chains).writers == []
+    assert judged(store, **options) == VERIFIED
