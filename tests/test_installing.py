@@ -34,7 +34,7 @@ def checkout(tmp_path):
 
 def follow(printed, folder):
     """Runs the commands that the demo suggests."""
-    assert "verified: Intact" in printed
+    assert "verified: These runs are whole" in printed
     suggested = printed.partition("Try next:")[2]
     assert len(suggested.strip().splitlines()) == 4
     run("bash", "-ec", suggested, cwd=folder)
