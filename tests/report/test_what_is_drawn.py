@@ -155,7 +155,8 @@ def test_a_date_that_does_not_exist_is_drawn_as_failed(view, small_page, tmp_pat
     folder = exported(runs_of(MemoryStore(), *"abcde"), tmp_path)
     envelope = next(each for each in (folder / "envelopes").rglob("*") if each.is_file())
     envelope.write_bytes(re.sub(rb"\d{4}-\d\d-\d\dT", b"2000-13-45T", envelope.read_bytes()))
-    expect(view(folder).locator(".run > summary", has_text="Fails verification")).to_have_count(1)
+    # An envelope that cannot be read may belong to any run. The small page has room for four.
+    expect(view(folder).locator(".run > summary")).to_contain_text(["Fails verification"] * 4)
 
 
 @pytest.mark.parametrize("trail", ["store", "tool", "period", "erased", "pack", "format 1"])
