@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from sanning_anchor.checks.findings import IF_EXPIRED, Findings
 from sanning_anchor.checks.part import Part
-from sanning_anchor.checks.times import require_real_times
 from sanning_anchor.checks.trust import Trust
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.batch import Batch
@@ -62,7 +61,6 @@ def check_checkpoint(part: Part, trust: Trust, findings: Findings) -> CheckedChe
             checkpoint = part.batch.checkpoint
         else:
             checkpoint = parse_as(signed.body, Checkpoint, "the checkpoint")
-            require_real_times(checkpoint)
         kind = "bad_signature"
         if not signed.is_by(checkpoint.public_key, "checkpoint"):
             raise DamagedError(signature_failure(checkpoint.public_key))

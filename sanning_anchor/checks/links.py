@@ -2,7 +2,6 @@
 
 from sanning_anchor.checks.checkpoints import key_behind, signature_failure
 from sanning_anchor.checks.findings import Findings
-from sanning_anchor.checks.times import require_real_times
 from sanning_anchor.checks.trust import Trust
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.links import (
@@ -25,7 +24,6 @@ def check_link(link: Link, trust: Trust, findings: Findings) -> Statement | None
     kind = "damaged"
     try:
         statement, signed = parse_link(link.data)
-        require_real_times(statement)
         kind = "bad_signature"
         if not signed.is_by(statement.public_key, "link"):
             raise DamagedError(signature_failure(statement.public_key))

@@ -9,7 +9,18 @@ import msgspec
 
 from sanning_anchor.errors import DamagedError
 
-Time = Annotated[str, msgspec.Meta(pattern=r"(?a)\A\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z\Z")]
+_DAY_OF_EVERY_YEAR = (
+    r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
+)
+_LEAP_YEAR = r"\d\d(?:0[48]|[2468][048]|[13579][26])|(?:[02468][048]|[13579][26])00"
+TIME_PATTERN = (
+    rf"(?!0000)(?:\d{{4}}-(?:{_DAY_OF_EVERY_YEAR})|(?:{_LEAP_YEAR})-02-29)"
+    r"T(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d\.\d{3}Z"
+)
+"""Matches only times that exist. It has no group, and needs `re.ASCII`."""
+
+Time = Annotated[str, msgspec.Meta(pattern=rf"(?a)\A{TIME_PATTERN}\Z")]
+"""A member of this type is refused while parsing unless `parse_time` can read it."""
 
 _LAST_EPOCH = 253_402_300_799
 

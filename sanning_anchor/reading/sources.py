@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sanning_anchor.checks.part import Part
-from sanning_anchor.checks.times import require_real_times
 from sanning_anchor.errors import ArchivedError, DamagedError
 from sanning_anchor.plugins.protocols import BatchRef, Depth, LogStore, Selection, StoredObject
 from sanning_anchor.reading.pack_files import open_pack_files
@@ -49,8 +48,7 @@ class StoreSource:
                 return Part(name, problems=problems)
             batch = self.logs.read(address, depth)
             # Parsed now, so that a malformed one is this part's problem.
-            _ = batch.index
-            require_real_times(batch.checkpoint)
+            _ = batch.index, batch.checkpoint
             problems += batch.problems
             return Part(name, batch.entries, batch.signed, ref, batch, problems=problems)
         except DamagedError as error:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import msgspec
 import pytest
@@ -23,6 +24,7 @@ from sanning_anchor.formats.checkpoint import Mark
 from sanning_anchor.formats.lease import Lease
 from sanning_anchor.formats.links import Timestamp, parse_link
 from sanning_anchor.formats.statement import Signed
+from sanning_anchor.storage import batch_object
 from sanning_anchor.testing import MemoryStore
 from tests.audit.forging import batches_of, rewrite, signed_envelope
 from tests.audit.scenes import (
@@ -225,7 +227,8 @@ def test_a_strangers_batch_with_an_unreal_time_fails(member, tmp_path):
     else:
         change = {member: Lease(UNREAL, UNREAL) if member == "lease" else unreal}
         said = msgspec.structs.replace(batch.checkpoint, public_key=OTHER_KEY, **change)
-        rewrite(store, key, batch, signed=Signed.of("checkpoint", said, OTHER_SIGNER.sign))
+        forged = replace(batch, signed=Signed.of("checkpoint", said, OTHER_SIGNER.sign))
+        store.objects.data[key] = batch_object.encode(forged)
     assert every_verdict(store, tmp_path) == {"failed"}
 
 
