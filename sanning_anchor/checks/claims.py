@@ -1,9 +1,10 @@
 """Step 5: claims are numbered without a break, so that a writer that was removed whole shows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sanning_anchor.checks.findings import Findings
-from sanning_anchor.formats.links import Claim
+from sanning_anchor.formats.links import Claim, LeaseBounds
 
 
 @dataclass
@@ -44,20 +45,50 @@ class ClaimChain:
             elif claim and not self._follows_on(number, claim):
                 message = f"link {number} of {self.name} follows another writer"
                 findings.add_span("broken_link", message, claim.writer, None, claim.horizon)
-            elif claim and (replaced := self._replaced_before(number, claim)) is not None:
-                message = f"number {replaced} of {self.name} was replaced by another writer's claim"
-                findings.add_span("missing_writer", message, None, None, claim.horizon)
             expected = number + 1
+        replaced = list(self._replaced())
+        for number in replaced:
+            message = f"number {number} of {self.name} was replaced by another writer's claim"
+            findings.add_span("missing_writer", message, None, None, None)
+        for number in () if replaced else self._with_false_bounds():
+            message = f"the horizon or lag in link {number} of {self.name} is not that of its chain"
+            findings.add_span("broken_link", message, None, None, None)
 
-    def _replaced_before(self, number: int, claim: Claim) -> int | None:
-        """The place at which a parked claim stands in for the last numbered one before `claim`.
+    def _replaced(self) -> Iterator[int]:
+        """The places that another writer's claim has taken.
 
-        A parked claim fits any place. But a numbered claim of format 2 names all the parked ones
-        directly before it, so the one before those must have a number.
+        A parked claim fits any place, and a stolen delegated key can sign for any. But a writer
+        has one place. It gets a second only by parking a claim that it did not know was stored.
         """
-        at = number - len(claim.parked_writers) - 1
-        found = self.claims.get(at)
-        return at if claim.horizon and found and found.number is None else None
+        places: dict[tuple[str, bool], int] = {}
+        for number, claim in sorted(self.claims.items()):
+            if claim is None:
+                continue
+            is_parked = claim.number is None
+            earlier = places.get((claim.writer, True), places.get((claim.writer, is_parked)))
+            if earlier is not None:
+                yield earlier
+            places[claim.writer, is_parked] = number
+            # A numbered claim of format 2 names all the parked ones directly before it.
+            at = number - len(claim.parked_writers) - 1
+            if claim.horizon and (found := self.claims.get(at)) and found.number is None:
+                yield at
+
+    def _with_false_bounds(self) -> Iterator[int]:
+        """The claims that would mislead the search for a period."""
+        after: dict[int, LeaseBounds] = {-1: LeaseBounds("", 0)}
+        for number, claim in sorted(self.claims.items()):
+            before = after.pop(number - 1, None)
+            if not (claim and claim.lease):
+                continue
+            bounds = before and before.including(claim.lease)
+            if claim.number is not None:
+                stated = LeaseBounds(claim.horizon or "", claim.lag)
+                if bounds not in (None, stated):
+                    yield number
+                bounds = stated
+            if bounds:
+                after[number] = bounds
 
     def _follows_on(self, number: int, claim: Claim) -> bool:
         named = claim.parked_writers or (claim.previous_writer,)

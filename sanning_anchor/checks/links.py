@@ -4,8 +4,10 @@ from sanning_anchor.checks.checkpoints import key_behind, signature_failure
 from sanning_anchor.checks.findings import Findings
 from sanning_anchor.checks.trust import Trust
 from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.lease import Lease
 from sanning_anchor.formats.links import (
     Acknowledgement,
+    Claim,
     Erasure,
     Hold,
     Statement,
@@ -36,12 +38,28 @@ def check_link(link: Link, trust: Trust, findings: Findings) -> Statement | None
     if not (in_place or is_parked(link.chain)):
         findings.add("altered", f"{name}: it was signed for another place")
         return None
-    if objection := trust.objection(key, statement.agent_id, statement.time):
+    time = statement.time
+    if isinstance(statement, WriterLink) and statement.certificate:
+        lease = statement.certificate.lease
+        if overreach := _overreach(statement, lease):
+            findings.add("untrusted_key", f"{name}: {overreach}")
+            return None
+        # An outage can delay a link, so it counts as of the nearest time in the lease.
+        time = min(max(time, lease.start), lease.end)
+    if objection := trust.objection(key, statement.agent_id, time):
         if isinstance(statement, Acknowledgement | Erasure | Hold):
             # An operator may hold a key that this auditor does not know. It then settles nothing.
             return None
         findings.add("untrusted_key", objection)
     return statement
+
+
+def _overreach(statement: WriterLink, certified: Lease) -> str | None:
+    if isinstance(statement, Acknowledgement):
+        return "a delegated key cannot sign an acknowledgement"
+    if isinstance(statement, Claim) and statement.lease != certified:
+        return "its certificate is for another lease"
+    return None
 
 
 def check_numbering(chain: str, count: int, length: int, findings: Findings) -> None:

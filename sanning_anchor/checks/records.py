@@ -93,6 +93,7 @@ class RecordRules:
     delegations: Mapping[str, CheckedCheckpoint] = field(default_factory=dict)
     """For the plain layout, a checkpoint with the certificate of each delegated key."""
     allows_withheld: bool = False
+    has_separate_chain_store: bool = False
 
     def check(
         self,
@@ -127,7 +128,8 @@ class RecordRules:
         if key and (finding := finding_about(key)):
             found.append(finding)
         if state == "key_missing":
-            found.append(_missing_key(parsed))
+            is_separate = checked is not None and checked.checkpoint.chain_store == "separate"
+            found.append(_missing_key(parsed, is_separate and not self.has_separate_chain_store))
         elif state == "withheld" and not self.allows_withheld:
             found.append(_WITHHELD)
         if known:
@@ -176,14 +178,16 @@ class RecordRules:
         return Author(*author), faults
 
 
-def _missing_key(parsed: Parsed) -> Finding:
+def _missing_key(parsed: Parsed, erasures_are_elsewhere: bool) -> Finding:
     """One for each run, and not for each of its records."""
     event_id = None if parsed.run_id else parsed.envelope.event_id
-    message = (
-        f"the key store has no key that opens {f'event {event_id}' if event_id else 'the run'}, "
-        "and no erasure under a key that was given explains that"
-    )
-    return Finding("missing_key", message, parsed.run_id, event_id)
+    kind, reason = "missing_key", "no erasure under a key that was given explains that"
+    if erasures_are_elsewhere:
+        kind = "no_chain_store"
+        reason = "any erasure is in a separate chain store: give it as --chain-store"
+    what = f"event {event_id}" if event_id else "the run"
+    message = f"the key store has no key that opens {what}, and {reason}"
+    return Finding(kind, message, parsed.run_id, event_id)
 
 
 def _check_content(

@@ -26,7 +26,8 @@ def claims_in_period(
 ) -> range | None:
     """The numbers of the claims whose leases can overlap the period.
 
-    It has one more on each side, and goes on to a numbered one, which vouches for those between.
+    It goes on to a numbered claim on each side, which vouches for those between. It has one more
+    before that, since a stolen delegated key can state any bounds for its own claim.
     None if a claim on the way is missing or unsound, so that the whole chain must be read.
     """
     last = last_link(store, chain)
@@ -48,6 +49,9 @@ def claims_in_period(
         numbers = range(start, end, 1 if start < end else -1)
         return next((number for number in numbers if claim_at(number).horizon), end)
 
+    def numbered_before(number: int) -> int:
+        return first_numbered(max(number - 1, 0), 0)
+
     def bounds_at(number: int) -> LeaseBounds:
         return LeaseBounds.after([*map(claim_at, range(first_numbered(number, 0), number + 1))])
 
@@ -57,9 +61,10 @@ def claims_in_period(
         high = last.number
         if period.end:
             # No lease starts more than `lag` before the horizon of the claim before it.
-            beyond = shifted(period.end, bounds_at(high).lag + 1)
+            lag = max(bounds_at(high).lag, bounds_at(max(first_numbered(high, 0) - 1, 0)).lag)
+            beyond = shifted(period.end, lag + 1)
             high = min(bisect_left(numbers, beyond, key=lambda n: bounds_at(n).horizon) + 1, high)
-        return range(first_numbered(max(low - 1, 0), 0), first_numbered(high, last.number) + 1)
+        return range(numbered_before(numbered_before(low)), first_numbered(high, last.number) + 1)
     except DamagedError:
         return None
 

@@ -45,6 +45,7 @@ class Stream:
             request.checks_signatures,
             self.delegations,
             request.allows_withheld,
+            request.chain_store is not None,
         )
         keeps = self.keeps_checkpoints or request.keeps_proofs or request.witness_roots is not None
         return Inspector(

@@ -8,8 +8,9 @@ import msgspec
 import orjson
 from nacl.signing import SigningKey
 
-from sanning_anchor import Selection
+from sanning_anchor import LocalEd25519Signer, Selection
 from sanning_anchor.formats.canonical import canonical, sha256
+from sanning_anchor.formats.lease import Grant
 from sanning_anchor.formats.merkle import Tree
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.storage import batch_object, object_names
@@ -63,6 +64,16 @@ def signed_anew(batch, signer):
         merkle_root=Tree([each.envelope for each in entries]).root,
     )
     return {"entries": entries, "signed": Signed.of("checkpoint", checkpoint, signer.sign)}
+
+
+def under_its_stolen_key(link, signers, **changes):
+    """A delegated writer's link, changed, under a key with the very grant that its own key has."""
+    held, thief = link.certificate, LocalEd25519Signer.from_seed_hex("77" * 32)
+    key = thief.public_key().hex()
+    (issuer,) = (each for each in signers if each.public_key().hex() == held.issuer)
+    grant = Grant(held.issuer, key, link.agent_id, link.writer, held.environment, held.lease)
+    changes |= {"public_key": key, "certificate": grant.certify(issuer.sign)}
+    return Signed.of("link", msgspec.structs.replace(link, **changes), thief.sign).encode()
 
 
 def read_zip(path):

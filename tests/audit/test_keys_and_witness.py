@@ -187,13 +187,16 @@ def test_a_key_retired_after_its_timestamps_still_counts(tsa, witnessed):
     )
 
 
-@pytest.mark.parametrize("stamped", [True, False])
+@pytest.mark.parametrize(("stamped", "delegate"), [(True, False), (True, True), (False, True)])
 @pytest.mark.parametrize("record", [whole_run, lambda anchorer: anchorer.anchor(b"payout")])
-def test_only_a_witness_shows_that_a_retired_key_backdated(tsa, monkeypatch, record, stamped):
+def test_only_a_witness_shows_that_a_retired_key_backdated(
+    tsa, monkeypatch, record, stamped, delegate
+):
     retired, true_time = TrustedKey(KEY, until=from_now(days=-1)), time.time
     with monkeypatch.context() as clock:
         clock.setattr(time, "time", lambda: true_time() - 2 * 86_400)
-        with anchorer_on(store := MemoryStore(), witness=tsa.url if stamped else None) as anchorer:
+        options = {"witness": tsa.url if stamped else None, "delegate": delegate}
+        with anchorer_on(store := MemoryStore(), **options) as anchorer:
             record(anchorer)
     assert judged(store, retired) == VERIFIED
     assert judged(store, retired, witness_root=tsa.root) == ("incomplete", {"not_witnessed"})

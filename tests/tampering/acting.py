@@ -37,11 +37,11 @@ class Gate(api.FsLogStore):
     def append(self, batch):
         if self.state in ("refusing", "down"):
             raise api.StoreError("refused")
-        if self.state == "open":
+        if self.state != "dead":
             super().append(batch)
 
     def create(self, link):
-        if self.state == "down":
+        if self.state in ("down", "refusing claims"):
             raise api.StoreError("refused")
         return self.state == "dead" or super().create(link)
 
@@ -54,14 +54,20 @@ def file_of(run):
     return f"%PDF of {run}".encode()
 
 
-def record(folder, session, on_pause=lambda: None):
+def record(folder, session, on_pause=lambda: None, on_open=lambda gate: None):
     """Does a session's actions: each is a list of a name and its arguments."""
-    store, handlers = Gate(folder), {}
     subject = {"type": "agent", "agent_id": session["agent"]}
     options = {"environment": "dev", "signer": signer_of(session["key"]), "subject": subject}
+    gates = {"log_store": Gate(folder)}
+    if session.get("chain_store"):
+        gates["chain_store"] = Gate(session["chain_store"])
+    for gate in gates.values():
+        gate.state = session.get("state", "open")
+        on_open(gate)
+    handlers = {}
     with (
         clock_at(session["time"]) as clock,
-        api.Anchorer(log_store=store, timeout=20, **options, **session["options"]) as anchorer,
+        api.Anchorer(timeout=20, **gates, **options, **session["options"]) as anchorer,
     ):
         for name, *given in session["actions"]:
             if name == "start":
@@ -83,7 +89,8 @@ def record(folder, session, on_pause=lambda: None):
             else:
                 anchorer.flush()
                 if name == "store":
-                    store.state = given[0]
+                    for gate in gates.values():
+                        gate.state = given[0]
                 elif name == "pause":
                     on_pause()
 

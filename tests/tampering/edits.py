@@ -1,12 +1,25 @@
-"""What someone can do who can write to a store, knows its formats, and has no trusted key."""
+"""What someone can do who can write to a store, knows its formats, and has no trusted key.
+
+They may have read a delegated key out of a process's memory.
+"""
 
 import re
+import time
 from contextlib import suppress
+from unittest import mock
+
+from msgspec.structs import replace
 
 import sanning_anchor as api
-from tests.audit.forging import flipped, rewrite, signed_anew
+from sanning_anchor.formats.lease import Grant, Lease
+from sanning_anchor.formats.links import parse_link
+from tests.audit.forging import flipped, rewrite, signed_anew, under_its_stolen_key
 from tests.audit.scenes import OTHER_SIGNER, keys_of, whole_run
 from tests.support.trail import anchorer_on
+from tests.tampering.acting import signer_of
+from tests.tampering.history import DAY, KEYS_OF, RETIRED, iso
+
+_SIGNERS = [signer_of(seed) for seeds in KEYS_OF.values() for seed in seeds]
 
 
 def _batch(store, chance):
@@ -14,9 +27,9 @@ def _batch(store, chance):
     return ref.name, store.read(ref)
 
 
-def _writer_keys(store, chance):
+def _writer_keys(store, chance, writer=None):
     """The objects of one writer: its batches, its heads and its claim."""
-    writer = _batch(store, chance)[1].checkpoint.writer
+    writer = writer or _batch(store, chance)[1].checkpoint.writer
     data, claim = store.objects.data, b'"writer":"%b"' % writer.encode()
     claims = [
         key for key in keys_of(store, "chains/") if b'"claim"' in data[key] and claim in data[key]
@@ -135,20 +148,103 @@ def edit_a_batch(store, chance):
     rewrite(store, key, batch, **change)
 
 
+def _claims(store, chance, is_wanted):
+    """A chain of claims as keys and claims, and the place on it of one that is wanted."""
+    keys = [*keys_of(store, "/writers/"), *keys_of(store, "/leases/")]
+    claims = [(key, parse_link(store.objects.data[key])[0]) for key in keys]
+    wanted = chance.choice([each for each in claims if is_wanted(each[1])])
+    chain = [each for each in claims if each[1].chain == wanted[1].chain]
+    return chain, chain.index(wanted)
+
+
+def _remove_all_but_its_claim(store, chance, claim):
+    batches, heads, _ = _writer_keys(store, chance, claim.writer)
+    _delete(store, batches + heads)
+
+
+def _is_parked(claim):
+    return claim.number is None
+
+
+def put_a_parked_claim_in_anothers_place(store, chance):
+    """Removes a writer, and fills its place with a copy of a parked claim."""
+    chain, at = _claims(store, chance, _is_parked)
+    key, removed = chance.choice(chain[:at] + chain[at + 1 :])
+    _remove_all_but_its_claim(store, chance, removed)
+    store.objects.data[key] = store.objects.data[chain[at][0]]
+
+
+def close_up_a_parked_claim(store, chance):
+    """Removes the writer before a parked claim, and moves that claim into its place."""
+    chain, at = _claims(store, chance, _is_parked)
+    key, removed = chain[:at][-1]
+    _remove_all_but_its_claim(store, chance, removed)
+    store.objects.data[key] = store.objects.data.pop(chain[at][0])
+
+
+def _is_delegated(claim):
+    return claim.certificate and claim.number is not None
+
+
+def claim_anothers_place(store, chance):
+    """Removes the writer before a delegated one, whose key then claims both places."""
+    chain, at = _claims(store, chance, _is_delegated)
+    (key, removed), (own_key, own) = chain[:at][-1], chain[at]
+    _remove_all_but_its_claim(store, chance, removed)
+    first = {name: getattr(removed, name) for name in ("number", "previous_writer", "horizon")}
+    store.objects.data[key] = under_its_stolen_key(own, _SIGNERS, **first)
+    store.objects.data[own_key] = under_its_stolen_key(own, _SIGNERS, previous_writer=own.writer)
+
+
+def mislead_the_search_for_a_period(store, chance):
+    """Removes a writer, and has a delegated key's claim steer a reader past that one's claim."""
+    chain, at = _claims(store, chance, _is_delegated)
+    other = chance.choice([place for place in range(len(chain)) if place != at])
+    _remove_all_but_its_claim(store, chance, chain[other][1])
+    horizon = iso(0 if other < at else time.time() + 4000 * DAY)
+    store.objects.data[chain[at][0]] = under_its_stolen_key(chain[at][1], _SIGNERS, horizon=horizon)
+
+
+def plant_beyond_a_certificate(store, chance):
+    """Records under a delegated key whose certificate, or whose signer, does not reach so far."""
+    agent, other_agent = chance.sample(sorted(KEYS_OF), 2)
+    own, certify = KEYS_OF[agent][0], Grant.certify
+    seed, granted = chance.choice(
+        [
+            (own, {"writer": "f" * 16}),
+            (own, {"agent_id": other_agent}),
+            (own, {"environment": "production"}),
+            (own, {"lease": Lease(iso(0), iso(3600))}),
+            (KEYS_OF[other_agent][0], {}),
+            (RETIRED, {}),
+        ]
+    )
+    options = {"signer": signer_of(seed), "subject": {"type": "agent", "agent_id": agent}}
+    with (
+        mock.patch.object(Grant, "certify", lambda me, sign: certify(replace(me, **granted), sign)),
+        anchorer_on(store, delegate=True, timeout=1, **options) as anchorer,
+    ):
+        whole_run(anchorer, "4471")
+
+
 EDITS = (
     *(delete_an_object, delete_a_run, cut_a_writer, remove_a_writer, remove_a_day, rename, move),
     *(swap, replay, plant, sign_anew, flip_a_bit, edit_a_batch, edit_a_batch),
+    *(put_a_parked_claim_in_anothers_place, close_up_a_parked_claim),
+    *(claim_anothers_place, mislead_the_search_for_a_period, plant_beyond_a_certificate),
 )
 
 
 def tamper(store, chance):
     """Makes one to three edits, and returns their names."""
-    made = []
-    for edit in chance.choices(EDITS, k=chance.choice([1, 1, 1, 2, 3])):
-        # An earlier edit may have left nothing to edit, or nothing readable.
+    made, wanted = [], chance.choice([1, 1, 1, 2, 3])
+    for edit in chance.sample(EDITS, len(EDITS)):
+        # There may be nothing for it to edit, or an earlier edit has left nothing readable.
         with suppress(IndexError, KeyError, ValueError, api.AnchorError):
             edit(store, chance)
             made.append(edit.__name__)
+        if len(made) == wanted:
+            break
     return made
 
 

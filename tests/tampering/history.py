@@ -1,7 +1,9 @@
-"""A random honest history: agents, keys, both formats, crashes, losses, spools and bad clocks."""
+"""A random honest history: agents, keys, both formats, crashes, losses, spools and bad clocks.
+
+Its links may be in a separate chain store, and its last writer may still be at work.
+"""
 
 import random
-import shutil
 import time
 import uuid
 from contextlib import suppress
@@ -14,8 +16,10 @@ from tests.tampering import acting
 
 KEYS_OF = {"triage": (0x11, 0x12), "billing": (0x21,)}
 OPERATOR = 0x31
+RETIRED = 0x41
 CASES = ("4471", "5000", "6000")
 TOOLS = ("lookup", "pay")
+ENDINGS = ("close",) * 7 + ("crash", "spool", "spool")
 DAY = 86_400
 
 
@@ -39,10 +43,17 @@ class History:
     keys_before_erasure: dict = field(default_factory=dict)
     is_encrypted: bool = False
     has_jumped: bool = False
+    has_chain_store: bool = False
+    upcoming: list = field(default_factory=list)
+    """The objects that the writer which is still at work has yet to store, in order."""
 
     @property
     def store(self):
         return self.folder / "store"
+
+    @property
+    def chain_store(self):
+        return self.folder / "chain store" if self.has_chain_store else None
 
     @property
     def state(self):
@@ -58,6 +69,7 @@ class History:
 
     keys = (
         api.TrustedKey(public_key(OPERATOR)),
+        api.TrustedKey(public_key(RETIRED), until="2020-01-01"),
         *(
             api.TrustedKey(public_key(seed), agents=[agent])
             for agent, seeds in KEYS_OF.items()
@@ -102,12 +114,11 @@ def _mishap(chance, kind, open_runs, history):
     return {"pause": [["pause"]], "lease": [["clock", 4000]], "step back": [["clock", -2]]}[kind]
 
 
-def _session(chance, history, version, moment):
+def _session(chance, history, version, moment, ending):
     agent = chance.choice(list(KEYS_OF))
-    ending = chance.choice(["close"] * 6 + ["crash", "spool"])
-    actions, options = _actions(chance, history, agent, ending == "spool"), {}
+    actions, options, state = _actions(chance, history, agent, ending == "spool"), {}, "open"
     if version == 2:
-        options["delegate"] = chance.random() < 0.3
+        options["delegate"] = chance.random() < 0.4
         if history.is_encrypted:
             options["key_store"] = str(history.key_store)
     if ending != "close":
@@ -118,8 +129,27 @@ def _session(chance, history, version, moment):
             rest = [each for each in rest if each[0] != "anchor"]
         actions[at:] = [["store", "dead" if ending == "crash" else "down"], *rest]
         history.flaws.add(ending)
-    key = chance.choice(KEYS_OF[agent])
-    return {"agent": agent, "key": key, "time": moment, "options": options, "actions": actions}
+    if ending == "spool" and chance.random() < 0.7:
+        # Its claim is parked. Named links need the chain store, so it makes none.
+        state = "refusing claims"
+        actions = [[*each[:2], None] if each[0] == "anchor" else each for each in actions]
+    return {
+        "agent": agent,
+        "key": chance.choice(KEYS_OF[agent]),
+        "time": moment,
+        "chain_store": history.chain_store and str(history.chain_store),
+        "state": state,
+        "options": options,
+        "actions": actions,
+    }
+
+
+def _drain(chance, history, session):
+    """An operator copies the session's spool, or the agent's next process drains it."""
+    if history.has_chain_store or chance.random() < 0.5:
+        acting.record(history.store, session | {"state": "open", "actions": []})
+    else:
+        assert api.copy(session["options"]["spool"], history.store).problems == []
 
 
 def make_history(seed, folder, release, versions=None):
@@ -127,28 +157,61 @@ def make_history(seed, folder, release, versions=None):
     chance, history = random.Random(seed), History(folder)
     only_format_1, versions = versions == [1], versions or chance.choice([[2], [2], [1, 2]])
     history.is_encrypted = versions == [2] and chance.random() < 0.4
-    if 1 in versions:
-        history.store.mkdir(parents=True)
-        (history.store / "sanning-anchor.json").write_text('{"layout":"sanning-anchor.store/v1"}\n')
+    history.has_chain_store = not only_format_1 and chance.random() < 0.3
+    for store in filter(None, (history.store, history.chain_store)) if 1 in versions else ():
+        store.mkdir(parents=True)
+        (store / "sanning-anchor.json").write_text('{"layout":"sanning-anchor.store/v1"}\n')
 
     def nightly_pass():
-        verdict, _ = acting.ask(history.store, history.keys, nightly(history), folder)
-        assert verdict != "failed", api.verify(history.store, history.keys, state=history.state)
+        question = nightly(history)
+        question["options"]["chain_store"] = history.chain_store
+        verdict, _ = acting.ask(history.store, history.keys, question, folder)
+        assert verdict != "failed", api.verify(history.store, history.keys, **question["options"])
 
     # It starts seconds before a midnight, a month ago.
-    moment = (time.time() // DAY - 30) * DAY - 1
+    moment, spooled = (time.time() // DAY - 30) * DAY - 1, []
     for _ in range(chance.randint(3, 6)):
-        version = chance.choice(versions)
-        session = _session(chance, history, version, moment)
+        version, ending = chance.choice(versions), chance.choice(ENDINGS)
+        session = _session(chance, history, version, moment, ending)
         if version == 1:
             release("record", str(history.store), session)
         else:
             acting.record(history.store, session, nightly_pass)
+        spooled += [session] * (ending == "spool" and not only_format_1)
+        while spooled and chance.random() < 0.6:
+            _drain(chance, history, spooled.pop())
         history.times.append(moment)
         moment += chance.choice([1, 600, 5000, DAY, 3 * DAY])
     history.times.append(moment)
     _aftermath(chance, history, only_format_1)
+    if not only_format_1 and chance.random() < 0.4:
+        _start_a_writer(chance, history)
     return history
+
+
+def _start_a_writer(chance, history):
+    """Records a session, then takes back its later objects and keeps them as `upcoming`."""
+    stored = []
+
+    def note_what_is_stored(gate):
+        put = gate.objects.put_if_absent
+
+        def noting(key, data):
+            if (is_new := put(key, data)) and "/" in key:
+                stored.append((key, data))
+            return is_new
+
+        gate.objects.put_if_absent = noting
+
+    # Its clock is ahead, so that it stores those objects after any verification has begun.
+    moment = time.time() + 600
+    session = _session(chance, history, 2, moment, "close")
+    acting.record(history.store, session, on_open=note_what_is_stored)
+    history.times += [moment, moment + 1]
+    history.flaws.add("at work")
+    history.upcoming = stored[chance.randrange(len(stored)) :]
+    for key, _ in history.upcoming:
+        (((key.startswith("chains/") and history.chain_store) or history.store) / key).unlink()
 
 
 def nightly(history):
@@ -157,21 +220,17 @@ def nightly(history):
 
 
 def _aftermath(chance, history, only_format_1):
-    """What an operator may do later: drain spools, acknowledge crashes, erase, expire."""
-    for spool in sorted(history.folder.glob("spool *")):
-        if chance.random() < 0.6 and not only_format_1:
-            assert api.copy(spool, history.store).problems == []
-        shutil.rmtree(spool)
+    """What an operator may do later: acknowledge crashes, erase, expire."""
+    separate = {"chain_store": history.chain_store}
     for agent, seeds in () if only_format_1 else KEYS_OF.items():
-        signer = acting.signer_of(seeds[0])
+        options = {"signer": acting.signer_of(seeds[0]), "agent": agent, **separate}
         if chance.random() < 0.5:
-            done = api.acknowledge(history.store, signer=signer, reason="crash", agent=agent)
-            assert done.refused == []
+            assert api.acknowledge(history.store, reason="crash", **options).refused == []
     if history.is_encrypted and chance.random() < 0.7:
         history.keys_before_erasure = history.content_keys()
         options = {"key_store": history.key_store, "signer": acting.signer_of(OPERATOR)}
         with suppress(api.NoMatchError):
-            api.erase(history.store, chance.choice(CASES), reason="request", **options)
+            api.erase(history.store, chance.choice(CASES), reason="request", **options, **separate)
     if chance.random() < 0.3:
         history.expired_before = iso(
             chance.choice(history.times[:-1]) + chance.choice([0.01, 2000])
