@@ -1,7 +1,6 @@
 """What the key stores on S3 and GCS share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Protocol
 
 from sanning_anchor.plugins import (
@@ -13,15 +12,7 @@ from sanning_anchor.plugins import (
     StoreError,
 )
 from sanning_anchor_backends.failures import DeniedError
-from sanning_anchor_backends.key_names import (
-    KEYS,
-    KEYS_GONE,
-    KEYS_MARKER,
-    MARKER_TEXT,
-    key_of,
-    names_in,
-    read_key,
-)
+from sanning_anchor_backends.key_names import KEYS_GONE, ObjectKeys, key_of
 
 
 class Bucket(ObjectStore, Closes, Located, Protocol):
@@ -29,14 +20,12 @@ class Bucket(ObjectStore, Closes, Located, Protocol):
         """Deletes every version of the object."""
 
 
-class BucketKeyStore(ABC):
-    """One object for each key."""
+class BucketKeyStore(ObjectKeys, ABC):
+    """Deletes every version of a key, and checks that none is left."""
 
     def __init__(self, bucket: Bucket) -> None:
+        super().__init__(bucket)
         self._bucket = bucket
-
-    def __repr__(self) -> str:
-        return str(self._bucket)
 
     @abstractmethod
     def _obstacle(self) -> str | None:
@@ -60,16 +49,10 @@ class BucketKeyStore(ABC):
         found = self._keys_gone()
         if found.state == "off":
             raise ConfigurationError(f"{self} cannot delete keys: {found.detail}")
-        self._bucket.put_if_absent(KEYS_MARKER, MARKER_TEXT)
+        super().prepare()
 
     def put(self, name: str, key: bytes) -> None:
         self._bucket.put_if_absent(key_of(name), key)
-
-    def get(self, name: str) -> bytes | None:
-        return read_key(self._bucket, name)
-
-    def names(self, prefix: str) -> Iterator[str]:
-        return names_in(self._bucket.list(KEYS + prefix))
 
     def delete(self, name: str) -> None:
         key = key_of(name)

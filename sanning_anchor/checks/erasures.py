@@ -21,6 +21,8 @@ class CheckedErasure(NamedTuple):
     done: bool
     link: bytes
     """As stored."""
+    objection: str = ""
+    """If a writer signed it on the order of a key that does not count: why that key does not."""
 
 
 class ContentKey(NamedTuple):
@@ -35,8 +37,17 @@ def check_erasure(link: Link, trust: Trust, findings: Findings) -> dict[KeyName,
     said = check_link(link, trust, findings)
     if not isinstance(said, Erasure):
         return {}
+    # A writer obeys an erasure under any key, as it does not know which ones auditors trust.
+    objection = trust.objection(said.authority, said.agent_id, said.time)
     erasure = CheckedErasure(
-        said.time, said.agent_id, said.case_id, said.public_key, said.reason, said.done, link.data
+        said.time,
+        said.agent_id,
+        said.case_id,
+        said.authority,
+        said.reason,
+        said.done and not objection,
+        link.data,
+        objection or "",
     )
     names = filter(None, map(KeyName.parse, said.keys))
     return {name: erasure for name in names if name.agent == slug(said.agent_id)}
@@ -47,6 +58,9 @@ def finding_about(key: ContentKey) -> Finding | None:
     erasure = key.erasure
     of_case = f" of case {erasure.case_id}" if erasure.case_id else ""
     name = f"the erasure{of_case} that was signed for {erasure.agent_id} at {erasure.time}"
+    if erasure.objection:
+        message = f"{name} was ordered with no right to: {erasure.objection}"
+        return Finding("erasure_not_finished", message)
     if not erasure.done:
         return Finding("erasure_not_finished", f"{name} was not finished; run erase again")
     if key.is_in_key_store:

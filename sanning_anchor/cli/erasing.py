@@ -51,6 +51,13 @@ def _print(result: "Erased") -> None:
 @_signer
 @_reason
 @click.option("--dry-run", is_flag=True, help="Only list what would go, and what would stay.")
+@click.option(
+    "--writer",
+    "writers",
+    multiple=True,
+    metavar="ID...",
+    help="A writer of this trail that crashed before the store knew of it.",
+)
 @options.keys
 @options.chain_store
 @options.as_json

@@ -33,7 +33,7 @@ class KeyName(NamedTuple):
     def of(
         cls, case_id: str | None, owner: str, agent_id: str, writer: str, number: int
     ) -> "KeyName":
-        return cls(_case_word(case_id), slug(owner), slug(agent_id), writer, number)
+        return cls(case_word(case_id), slug(owner), slug(agent_id), writer, number)
 
     @classmethod
     def parse(cls, name: str) -> "KeyName | None":
@@ -45,13 +45,14 @@ class KeyName(NamedTuple):
         return f"{self.case}/{self.owner}-{self.agent}-{self.writer}-{self.number}"
 
 
-def _case_word(case_id: str | None) -> str:
+def case_word(case_id: str | None) -> str:
+    """How a case stands in the name of a key."""
     return _NO_CASE if case_id is None else slug(case_id)
 
 
 def keys_prefix(case_id: str | None, owner: str | None = None) -> str:
     """What the names of a case's keys start with, or those of one run or record in it."""
-    return f"{_case_word(case_id)}/" + ("" if owner is None else f"{slug(owner)}-")
+    return f"{case_word(case_id)}/" + ("" if owner is None else f"{slug(owner)}-")
 
 
 def new_key() -> bytes:

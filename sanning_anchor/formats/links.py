@@ -30,6 +30,10 @@ def chains_prefix(agent_id: str | None) -> str:
 CLAIMS = {1: "writers", 2: "leases"}
 """The last word of the chain of an agent's claims, in each format."""
 ERASURES = "erasures"
+KEYS_IN_AN_ERASURE = 2000
+"""The most, which keeps a link under 1 MiB."""
+CLOCK_ALLOWANCE_SECONDS = 86_400
+"""How much earlier than a record its erasure is looked for, as their clocks may differ."""
 
 
 def claims_chain(agent_id: str, version: int = 2) -> str:
@@ -173,6 +177,15 @@ class Erasure(SignedLink, frozen=True, kw_only=True, tag="erasure"):
     """The hash of the key store's location, so that only that store finishes the erasure."""
     reason: str
     done: bool
+    whole_case: bool = False
+    """Whether it also covers the keys of all that the case had recorded by now, once they come."""
+    ordered_by: Hash | None = None
+    """If a writer dropped these keys on their way: the key of the erasure that covered them."""
+
+    @property
+    def authority(self) -> str:
+        """The key of whoever decided on it."""
+        return self.ordered_by or self.public_key
 
     @property
     def chain(self) -> str:

@@ -7,10 +7,10 @@ from sanning_anchor.checks.trust import KeyLike
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.links import Hold, slug
 from sanning_anchor.formats.record import check_identifier
-from sanning_anchor.operations.case_survey import Names, Survey, names_from
-from sanning_anchor.operations.erasure_chain import agent_named, operating
+from sanning_anchor.operations.case_survey import Names, Survey, agent_named, names_from
 from sanning_anchor.plugins.loading import Location
 from sanning_anchor.plugins.protocols import ChainStore, Signer
+from sanning_anchor.recorder.erasure_chain import Operator
 from sanning_anchor.storage.opening import StoreLike, open_existing
 
 
@@ -46,33 +46,40 @@ def hold(
     cases, reason = names_from(cases, "a case id"), checked_reason(reason)
     if not cases:
         raise UsageError("name a case")
+    also = {check_identifier(agent, "the agent")} if agent else set()
     with open_existing(store) as opened:
         survey = Survey(opened, cases)
-        with operating(opened, survey, signer, keys, chain_store) as operator:
-            agents: dict[str, list[str]] = {}
-            for case in cases:
-                if release:
-                    found = {
-                        each.agent_id
-                        if isinstance(each, Hold)
-                        else agent_named(operator.store, chain.partition("/")[0])
-                        for chain, holds in operator.holds_on(slug(case)).items()
-                        for each in holds
-                    }
-                else:
-                    found = {each for each, its in survey.agents.items() if case in its}
-                    found |= {check_identifier(agent, "the agent")} if agent else set()
-                agents[case] = sorted(filter(None, found))
-                if not agents[case]:
-                    raise UsageError(
-                        f"case {case} has no hold"
-                        if release
-                        else f"the store has no record of case {case}; to hold it all the same, "
-                        "name its agent with --agent"
-                    )
-                for each in agents[case]:
-                    operator.require_trusted(each)
-            for case in cases:
-                for each in agents[case]:
-                    operator.sign(Hold, each, case_id=case, reason=reason, released=release)
+        with survey.operator(signer, keys, chain_store) as operator:
+            agents = {
+                case: _holding(operator, case) if release else _recording(survey, case, also)
+                for case in cases
+            }
+            to_sign = [(case, each) for case in cases for each in agents[case]]
+            for _, each in to_sign:
+                operator.require_trusted(each)
+            for case, each in to_sign:
+                operator.sign(Hold, each, case_id=case, reason=reason, released=release)
     return agents
+
+
+def _recording(survey: Survey, case: str, also: set[str]) -> list[str]:
+    """The agents that have recorded the case, and those in `also`."""
+    if agents := also | {agent for agent, cases in survey.agents.items() if case in cases}:
+        return sorted(agents)
+    raise UsageError(
+        f"the store has no record of case {case}; to hold it all the same, "
+        "name its agent with --agent"
+    )
+
+
+def _holding(operator: Operator, case: str) -> list[str]:
+    """The agents on whose chains the case is held."""
+    found = {
+        each.agent_id
+        if isinstance(each, Hold)
+        else agent_named(operator.chains.stores, each.chain.partition("/")[0])
+        for each in operator.holds_on(slug(case))
+    }
+    if agents := sorted(filter(None, found)):
+        return agents
+    raise UsageError(f"case {case} has no hold")

@@ -10,25 +10,16 @@ from sanning_anchor._support.redaction import describe
 from sanning_anchor._support.retrying import is_lasting, pause
 from sanning_anchor.errors import StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.formats.checkpoint import Checkpoint
 from sanning_anchor.plugins.loading import supports
-from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Drainable, LogStore, Selection
+from sanning_anchor.plugins.protocols import ChainStore, Drainable, LogStore
 from sanning_anchor.recorder.item import Receipt
+from sanning_anchor.recorder.late_keys import LateKeys
 from sanning_anchor.recorder.publisher import Publisher, without_entries
 from sanning_anchor.recorder.services import Appender, KeyWriter, Service, once
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.threads import Bell, Countdown, spawn
 from sanning_anchor.recorder.warning import Warnings
-from sanning_anchor.storage.draining import (
-    Drain,
-    Keys,
-    discard_batch,
-    lineage_of,
-    park_keys,
-    read_whole,
-    release_keys,
-    stored_numbers,
-)
+from sanning_anchor.storage.draining import Drain, Keys, lineage_of, park_keys
 
 T = TypeVar("T")
 
@@ -57,6 +48,10 @@ def _first_that_works(attempts: Iterable[Callable[[], T]]) -> T:
     raise kind(f"neither it nor the spool took the write: {'; '.join(map(describe, errors))}")
 
 
+def _call_once(service: Service, write: Callable[[T], None], what: T) -> None:
+    service.call(partial(write, what), once)
+
+
 class Spool:
     """Once a batch is spooled, later ones queue behind it, and one thread drains them in order.
 
@@ -73,7 +68,7 @@ class Spool:
         warnings: Warnings,
     ) -> None:
         self._settings = settings
-        self._store, self._spool = store, spool
+        self._spool = spool
         self._publisher = publisher
         self._warnings = warnings
         self._log_store, self._key_store = self.services = (
@@ -82,14 +77,14 @@ class Spool:
         )
         self.holds_keys = supports(spool, Drainable) and isinstance(spool, ChainStore)
         """Whether it can stand in for the key store too. It must be able to remove keys again."""
+        self.patience = min(_STORE_PATIENCE_SECONDS, settings.timeout / 4)
+        """For how many seconds a store may be silent before the spool stands in."""
         self._waiting: deque[_Spooled] = deque()
         self._bell = Bell()
         self._finishing = False
         self._stopped = False
         # The writer's thread changes these.
-        patience = min(_STORE_PATIENCE_SECONDS, settings.timeout / 4)
-        self._to_store = Appender(store, patience)
-        self._to_key_store = KeyWriter(settings.key_store, patience)
+        self._to_store = Appender(store, self.patience)
         self._parked_keys_of: Batch | None = None
         self._to_spool = Appender(spool, settings.timeout / 2)
         self._lineage: str | None = None
@@ -97,7 +92,17 @@ class Spool:
         # The draining thread changes these.
         self._drainer = Appender(store, settings.timeout / 3)
         self._key_drainer = KeyWriter(settings.key_store, settings.timeout / 3)
-        self._refs: dict[tuple[str, int], BatchRef] = {}
+        late_keys = LateKeys(settings, partial(_call_once, self._key_store, self._key_drainer.put))
+        self._drain = Drain(
+            spool,
+            store,
+            settings.chain_store,
+            settings.agent_id,
+            leave=lambda lineage: lineage == self._lineage,
+            chains_are_separate=settings.chain_store_place == "separate",
+            append=partial(_call_once, self._log_store, self._drainer.append),
+            put_keys=None if settings.key_store is None else late_keys.put,
+        )
         self._records_out = self._batches_out = self._failures = 0
         self._has_leftovers = True
 
@@ -109,12 +114,12 @@ class Spool:
         """How many of this process's records only the spool holds."""
         return self._records_in - self._records_out
 
-    def put_keys(self, batch: Batch, keys: Keys) -> None:
+    def put_keys(self, batch: Batch, keys: Keys, to_key_store: Callable[[Keys], None]) -> None:
         """One attempt to make a batch's keys durable: in the key store, or else in the spool."""
         self._lineage = lineage_of(batch.checkpoint.writer)
         attempts = [partial(self._park_keys, batch, keys)]
         if not (self._waiting and self._key_store.error):
-            attempts.insert(0, partial(self._try, self._key_store, self._to_key_store.put, keys))
+            attempts.insert(0, partial(self._try, self._key_store, to_key_store, keys))
         _first_that_works(attempts)
 
     def _park_keys(self, batch: Batch, keys: Keys) -> None:
@@ -141,7 +146,7 @@ class Spool:
 
     def _try(self, service: Service, write: Callable[[T], None], what: T) -> None:
         try:
-            service.call(partial(write, what), once)
+            _call_once(service, write, what)
         except BaseException as error:
             self._warnings.warn(f"spooling, as {service.explain(error)}")
             raise
@@ -173,18 +178,14 @@ class Spool:
             try:
                 if self._has_leftovers and is_due:
                     leftovers_at = time.monotonic() + _RETRY_LEFTOVERS_SECONDS
-                    self._log_store.call(self._drain_leftovers, once)
-                    self._has_leftovers = False
+                    self._drain_leftovers()
                 elif self._waiting:
-                    if self._settings.key_store is not None:
-                        oldest = self._waiting[0].batch.checkpoint
-                        release_keys(self._spool, oldest, self._drain_keys)
-                    self._log_store.call(self._drain_oldest, once)
+                    self._drain_oldest()
                 else:
                     self._bell.wait(_RETRY_LEFTOVERS_SECONDS)
                 failures_in_a_row = 0
             except BaseException as error:
-                if not self._is_failing():
+                if all(each.error != each.explain(error) for each in self.services):
                     self._log_store.note_failure(error)
                 self._failures += 1
                 pause(failures_in_a_row)
@@ -193,48 +194,21 @@ class Spool:
         self._key_drainer.stop()
 
     def _drain_leftovers(self) -> None:
-        settings = self._settings
-        drain = Drain(
-            self._spool,
-            self._store,
-            settings.chain_store,
-            settings.agent_id,
-            leave=lambda lineage: lineage == self._lineage,
-            chains_are_separate=settings.chain_store_place == "separate",
-            put_keys=None if settings.key_store is None else self._drain_keys,
-        )
-        drain.run()
-        for problem in drain.problems:
+        self._drain.run()
+        self._has_leftovers, self._log_store.error = False, None
+        for problem in self._drain.problems:
             self._warnings.warn(f"the spool is not drained: {problem}")
-
-    def _drain_keys(self, keys: Keys) -> None:
-        self._key_store.call(partial(self._key_drainer.put, keys), once)
 
     def _drain_oldest(self) -> None:
         light, receipt = self._waiting[0]
-        checkpoint = light.checkpoint
-        if ref := self._find(checkpoint):
-            self._drainer.append(read_whole(self._spool, ref))
-            discard_batch(self._spool, ref, checkpoint.agent_id)
-        # Another process may have drained it.
-        elif checkpoint.batch not in stored_numbers(self._store, checkpoint):
-            raise StoreError(f"batch {checkpoint.batch} of {checkpoint.writer} has left the spool")
+        self._drain.move(light.checkpoint)
+        self._log_store.error = None
         if self._publisher:
             self._publisher.stored(light)
-        self._records_out += checkpoint.leaf_count
+        self._records_out += light.checkpoint.leaf_count
         self._batches_out += 1
         self._waiting.popleft()
         receipt.drained = True
-
-    def _find(self, checkpoint: Checkpoint) -> BatchRef | None:
-        """Lists the spool only if its last listing does not have this batch."""
-        place = checkpoint.writer, checkpoint.batch
-        if place not in self._refs:
-            found = self._spool.find(
-                Selection(checkpoint.agent_id, start=checkpoint.interval_start)
-            )
-            self._refs = {(ref.writer, ref.number): ref for ref in found}
-        return self._refs.pop(place, None)
 
     def finish(self, countdown: Countdown, spare: float) -> bool:
         """Waits for the draining, until a fresh attempt fails. Whether all its own is drained."""
@@ -266,4 +240,3 @@ class Spool:
         self._bell.ring()
         self._to_store.stop()
         self._to_spool.stop()
-        self._to_key_store.stop()

@@ -1,7 +1,7 @@
 """The writers of one pipeline, one after another: when each ends, and what each must list."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
@@ -9,16 +9,19 @@ from sanning_anchor.errors import StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.checkpoint import MAX_LOST, Owner
 from sanning_anchor.formats.sealing import Tip
+from sanning_anchor.formats.times import to_epoch
 from sanning_anchor.recorder.item import Item, Receipt
+from sanning_anchor.recorder.late_keys import LateKeys
 from sanning_anchor.recorder.publisher import Publisher
 from sanning_anchor.recorder.services import Appender, KeyWriter, Service, Wanted, once
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.spool import Spool
 from sanning_anchor.recorder.threads import Countdown
 from sanning_anchor.recorder.writer import Writer
-from sanning_anchor.storage.draining import writer_ids
+from sanning_anchor.storage.draining import Keys, writer_ids
 
 _RETRY_SECONDS = 1.0
+_CLAIM_PATIENCE_SECONDS = 1.0
 
 
 class Writers:
@@ -36,7 +39,10 @@ class Writers:
         self._appender = None
         if settings.log_store is not None:
             self._appender = Appender(settings.log_store, settings.timeout / 3)
-        self._key_writer = KeyWriter(settings.key_store, settings.timeout / 3)
+        self._key_spool = spool if spool and spool.holds_keys else None
+        patience = self._key_spool.patience if self._key_spool else settings.timeout / 3
+        self._key_writer = KeyWriter(settings.key_store, patience)
+        self._late_keys = LateKeys(settings, self._key_writer.put)
         self.signer = Service("signer")
         self._log_store = Service("log store")
         self._key_store = Service("key store")
@@ -93,8 +99,16 @@ class Writers:
                 self.signer.call(writer.delegate, wanted)
             if self._publisher:
                 self._publisher.add(writer)
+                self._let_claim_precede_keys(writer, self._publisher)
             writer.started = True
         return writer
+
+    def _let_claim_precede_keys(self, writer: Writer, publisher: Publisher) -> None:
+        """After a crash, `erase` knows this trail's keys from another's by their writer's claim."""
+        if self._settings.key_store is not None and not self._settings.spool_first:
+            Countdown(min(_CLAIM_PATIENCE_SECONDS, self._settings.timeout / 8)).wait_for(
+                lambda: publisher.has_claim(writer) or publisher.service.error
+            )
 
     def follow_run(self, item: Item) -> None:
         """Notes whether the record leaves its run open. Records must come in their run's order."""
@@ -173,11 +187,20 @@ class Writers:
         lost = self._list_excess(writer, self._unlisted, wanted)
         batch, keys = writer.seal(items, lost, self.signer, wanted)
         if keys:
-            put = partial(self._key_writer.put, keys)
-            if self._spool and self._spool.holds_keys:
-                put = partial(self._spool.put_keys, batch, keys)
-            self._key_store.call(put, wanted)
+            self._key_store.call(partial(self._put_keys, batch, keys), wanted)
         return self._append(writer, batch, wanted)
+
+    def _put_keys(self, batch: Batch, keys: Keys) -> None:
+        age = time.time() - to_epoch(batch.checkpoint.interval_start)
+        last_failure, _ = max(service.last_failure for service in self.services)
+        put: Callable[[Keys], None] = self._key_writer.put
+        if last_failure and time.monotonic() - last_failure < age:
+            # These records have waited out a failure, so their case may have been erased meanwhile.
+            put = partial(self._late_keys.put, [batch], can_wait=False)
+        if self._key_spool:
+            self._key_spool.put_keys(batch, keys, put)
+        else:
+            put(keys)
 
     def _list_excess(
         self, writer: Writer, lost: dict[str, Owner], wanted: Wanted

@@ -1,5 +1,6 @@
 """Reads parts of any chain store, as cheaply as that store allows."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from sanning_anchor.errors import DamagedError
@@ -28,6 +29,21 @@ def links_of(store: ChainStore, chain: str, first: int = 0, last: int | None = N
             and (last is None or link.number <= last)
         )
     return sorted(links, key=lambda link: link.number)
+
+
+def first_link_since(store: ChainStore, chain: str, since: str) -> int:
+    """The number from which to read a chain, to get the links that were signed from `since` on."""
+
+    def time_of(number: int) -> str:
+        try:
+            return parse_link(links_of(store, chain, number, number)[0].data)[0].time
+        except (DamagedError, IndexError):
+            return "~"
+
+    if not (since and isinstance(store, SeekableChainStore)):
+        return 0
+    last = store.head(chain)
+    return bisect_left(range(last.number + 1 if last else 0), since, key=time_of)
 
 
 def last_claims(store: ChainStore, last: Link | None) -> list[Claim]:

@@ -4,10 +4,9 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count, groupby
 
-from sanning_anchor.errors import ConfigurationError, DamagedError
+from sanning_anchor.errors import ConfigurationError, DamagedError, StoreError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.canonical import Hash, canonical_plain, parse_as
 from sanning_anchor.formats.checkpoint import Checkpoint
@@ -23,6 +22,7 @@ from sanning_anchor.plugins.loading import objects_of, prepare, supports, try_cr
 from sanning_anchor.plugins.protocols import (
     BatchRef,
     ChainStore,
+    Depth,
     Drainable,
     Link,
     LogStore,
@@ -33,6 +33,7 @@ from sanning_anchor.storage.chains import links_of
 _MARKER_KEY = "sanning-spool.json"
 _MARKER = b'{"role":"spool"}\n'
 _LINEAGE_DIGITS = 10
+_BATCHES_WHOSE_KEYS_GO_TOGETHER = 32
 
 Keys = dict[str, bytes]
 """The keys of contents, by name."""
@@ -82,14 +83,6 @@ def read_whole(store: LogStore, ref: BatchRef) -> Batch:
     return batch
 
 
-def stored_numbers(store: LogStore, checkpoint: Checkpoint) -> set[int]:
-    """The numbers of the batches that `store` lists for the checkpoint's writer."""
-    lease = checkpoint.lease
-    start, end = (lease.start, lease.end) if lease else (None, None)
-    found = store.find(Selection(checkpoint.agent_id, start=start, end=end))
-    return {ref.number for ref in found if ref.writer == checkpoint.writer}
-
-
 def parking_chain(me: WriterIdentity) -> str:
     """Where a spool keeps a writer's links. The name says if they are for a separate store."""
     return parked_chain(
@@ -105,32 +98,6 @@ def park_keys(spool: ChainStore, checkpoint: Checkpoint, keys: Keys) -> None:
     """Keeps the new keys of a batch in the spool, while the key store will not take them."""
     data = canonical_plain({name: key.hex() for name, key in keys.items()})
     spool.create(Link(_keys_chain(checkpoint), checkpoint.batch, data))
-
-
-def release_keys(spool: LogStore, checkpoint: Checkpoint, put: Callable[[Keys], None]) -> None:
-    """Gives a batch's parked keys to `put`, if it has any, and removes them from the spool.
-
-    This comes before the batch is moved, so no key in a spool opens anything in the log store.
-    """
-    if supports(spool, Drainable) and isinstance(spool, ChainStore):
-        for link in links_of(spool, _keys_chain(checkpoint), checkpoint.batch, checkpoint.batch):
-            keys = parse_as(link.data, dict[str, Hash], "the file of its keys")
-            put({name: bytes.fromhex(key) for name, key in keys.items()})
-            spool.remove_link(link)
-
-
-def _note_drained(spool: LogStore, agent_id: str, writer: str, what: object) -> None:
-    """A spool that cannot remove gets a link for each thing that is drained, named after it."""
-    if supports(spool, ChainStore):
-        spool.create(Link(parked_chain(agent_id, f"drained/{writer}-{what}"), 0, b"{}"))
-
-
-def discard_batch(spool: LogStore, ref: BatchRef, agent_id: str) -> None:
-    """Makes sure that a batch which the log store has taken is never sent again."""
-    if supports(spool, Drainable):
-        spool.remove_batch(ref)
-    else:
-        _note_drained(spool, agent_id, ref.writer, ref.number)
 
 
 def place_parked(store: ChainStore, link: Link) -> bool:
@@ -149,9 +116,13 @@ def _last_word(link: Link) -> str:
     return link.chain.rpartition("/")[2]
 
 
+def _link_name(link: Link) -> str:
+    return f"{_last_word(link)}-link-{link.number}"
+
+
 @dataclass
 class Drain:
-    """One pass over a spool. Several processes may drain one spool at once."""
+    """Empties a spool into a log store. Several processes may drain one spool at once."""
 
     spool: LogStore
     store: LogStore
@@ -159,32 +130,49 @@ class Drain:
     """Where parked links go. With None they stay."""
     agent: str | None
     leave: Callable[[str], bool] = lambda lineage: False
-    """Whether a lineage is not to be touched."""
+    """Whether `run` is not to touch a lineage."""
     whole_writers_only: bool = True
     """Leaves batches whose writer's earlier ones are not in the store, which may be another."""
     chains_are_separate: bool = False
     """Only the links that were meant for that kind of chain store are placed."""
-    put_keys: Callable[[Keys], None] | None = None
-    """Stores keys in the key store."""
+    append: Callable[[Batch], None] | None = None
+    """Stands in for `store.append`."""
+    put_keys: Callable[[list[Batch], Keys], None] | None = None
+    """Stores the new keys of some batches in the key store."""
     moved: int = 0
     problems: list[str] = field(default_factory=list)
+    _listed: dict[tuple[str, int], BatchRef] = field(default_factory=dict)
+    """The spool's last listing, by writer and number."""
     _stored: dict[str, set[int]] = field(default_factory=dict)
 
     def run(self) -> None:
-        """Raises what the stores raise. It can then be run again."""
+        """One pass over all that waits. Raises what the stores raise, and can then be run again."""
         self.problems.clear()
         self._stored.clear()
         # Read first and placed last, so that no head arrives ahead of its batch.
         links, drained = self._read_links()
         unfinished = set()
         for lineage, refs in groupby(self._batches(drained), lambda ref: lineage_of(ref.writer)):
-            if self.leave(lineage) or not self._move_batches(refs):
+            if self.leave(lineage) or not self._move_lineage(refs):
                 unfinished.add(lineage)
         for link in links:
             if lineage_of(_last_word(link)) not in unfinished:
                 self._move_link(link)
         if supports(self.spool, Drainable):
             self.spool.tidy()
+
+    def move(self, checkpoint: Checkpoint) -> None:
+        """Moves one batch, whose earlier ones the log store has. Raises what the stores raise."""
+        place = checkpoint.writer, checkpoint.batch
+        if place not in self._listed:
+            self._list(checkpoint.interval_start)
+        if ref := self._listed.pop(place, None):
+            self._move_batch(ref, read_whole(self.spool, ref))
+        # Another process may have drained it.
+        elif not self._is_stored(checkpoint, checkpoint.batch):
+            self._stored.clear()
+            if not self._is_stored(checkpoint, checkpoint.batch):
+                raise StoreError(f"batch {place[1]} of {place[0]} has left the spool")
 
     def _read_links(self) -> tuple[list[Link], set[str]]:
         """The parked links to place, and the names of what is noted as drained."""
@@ -195,16 +183,16 @@ class Drain:
                 if is_parked(link.chain) and link.data:
                     by_kind["".join(link.chain.split("/")[2:-1])].append(link)
         drained = set(map(_last_word, by_kind["drained"]))
-        parked = (
-            [] if self.chains is None else by_kind["separate" if self.chains_are_separate else ""]
-        )
-        return [
-            link for link in parked if f"{_last_word(link)}-link-{link.number}" not in drained
-        ], drained
+        parked = by_kind["separate" if self.chains_are_separate else ""]
+        if self.chains is None:
+            return [], drained
+        return [link for link in parked if _link_name(link) not in drained], drained
 
-    def _list(self) -> list[BatchRef]:
-        found = self.spool.find(Selection(self.agent))
-        return sorted(found, key=lambda ref: (ref.writer, ref.number))
+    def _list(self, start: str | None = None) -> list[BatchRef]:
+        found = self.spool.find(Selection(self.agent, start=start))
+        refs = sorted(found, key=lambda ref: (ref.writer, ref.number))
+        self._listed = {(ref.writer, ref.number): ref for ref in refs}
+        return refs
 
     def _batches(self, drained: set[str]) -> list[BatchRef]:
         """Lists twice: a listing made during writing can show a batch but miss an earlier one."""
@@ -222,13 +210,16 @@ class Drain:
             return [ref for ref in refs if (ref.writer, ref.number) not in held]
         return refs
 
-    def _move_batches(self, refs: Iterator[BatchRef]) -> bool:
+    def _move_lineage(self, refs: Iterator[BatchRef]) -> bool:
         """Moves the batches of one lineage, in order. Returns whether it got to their end."""
         last_writer = None
         for ref in refs:
             is_first, last_writer = ref.writer != last_writer, ref.writer
             try:
-                self._move_batch(ref, is_first)
+                batch = read_whole(self.spool, ref)
+                if is_first and self.whole_writers_only:
+                    self._require_previous(batch.checkpoint)
+                self._move_batch(ref, batch)
             except DamagedError as error:
                 if ref not in self._list():
                     # Another process is draining these.
@@ -239,31 +230,62 @@ class Drain:
                 return False
         return True
 
-    def _move_batch(self, ref: BatchRef, is_first: bool) -> None:
-        batch = read_whole(self.spool, ref)
-        checkpoint = batch.checkpoint
-        previous = checkpoint.previous if is_first and self.whole_writers_only else None
-        if previous and previous.batch not in self._stored_numbers(checkpoint):
+    def _require_previous(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.previous and not self._is_stored(checkpoint, checkpoint.previous.batch):
             raise _CannotMoveError(
                 "the log store lacks its earlier batches; "
                 "drain it into its own store with: sanning-anchor copy SPOOL STORE"
             )
-        release_keys(self.spool, checkpoint, partial(self._put_keys, checkpoint))
-        self.store.append(batch)
+
+    def _is_stored(self, checkpoint: Checkpoint, number: int) -> bool:
+        """Whether the log store had this batch of the checkpoint's writer, when first asked."""
+        writer, lease = checkpoint.writer, checkpoint.lease
+        if writer not in self._stored:
+            start, end = (lease.start, lease.end) if lease else (None, None)
+            found = self.store.find(Selection(checkpoint.agent_id, start=start, end=end))
+            self._stored = {writer: {ref.number for ref in found if ref.writer == writer}}
+        return number in self._stored[writer]
+
+    def _move_batch(self, ref: BatchRef, batch: Batch) -> None:
+        # Keys leave first, so no key in a spool opens anything in the log store.
+        self._release_keys(batch)
+        (self.append or self.store.append)(batch)
         self.moved += 1
-        discard_batch(self.spool, ref, checkpoint.agent_id)
+        if supports(self.spool, Drainable):
+            self.spool.remove_batch(ref)
+        else:
+            self._note_drained(batch.checkpoint.agent_id, f"{ref.writer}-{ref.number}")
 
-    def _stored_numbers(self, checkpoint: Checkpoint) -> set[int]:
-        if checkpoint.writer not in self._stored:
-            self._stored[checkpoint.writer] = stored_numbers(self.store, checkpoint)
-        return self._stored[checkpoint.writer]
-
-    def _put_keys(self, checkpoint: Checkpoint, keys: Keys) -> None:
-        # A power cut can bring removed keys back, and they may have been erased since.
-        if checkpoint.batch not in self._stored_numbers(checkpoint):
+    def _release_keys(self, batch: Batch) -> None:
+        """Moves a batch's parked keys to the key store, and with them those of the next batches."""
+        spool, checkpoint = self.spool, batch.checkpoint
+        if not (supports(spool, Drainable) and isinstance(spool, ChainStore)):
+            return
+        chain, first = _keys_chain(checkpoint), checkpoint.batch
+        if not (batch.index.pieces and links_of(spool, chain, first, first)):
+            return
+        links, batches, keys = [], [], Keys()
+        for link in links_of(spool, chain, first, first + _BATCHES_WHOSE_KEYS_GO_TOGETHER):
+            ref = self._listed.get((checkpoint.writer, link.number))
+            try:
+                if link.number != first and ref is None:
+                    break
+                # A power cut can bring back keys that were removed, and they may be erased by now.
+                if link.data and not self._is_stored(checkpoint, link.number):
+                    batches.append(self.spool.read(ref, Depth.RECORDS) if ref else batch)
+                    in_hex = parse_as(link.data, dict[str, Hash], "the file of its keys")
+                    keys |= {name: bytes.fromhex(key) for name, key in in_hex.items()}
+            except DamagedError:
+                if link.number == first:
+                    raise
+                break
+            links.append(link)
+        if keys:
             if self.put_keys is None:
                 raise _CannotMoveError("only an anchorer with a key_store can drain its keys")
-            self.put_keys(keys)
+            self.put_keys(batches, keys)
+        for link in links:
+            spool.remove_link(link)
 
     def _move_link(self, link: Link) -> None:
         assert self.chains is not None
@@ -275,5 +297,9 @@ class Drain:
             if supports(self.spool, Drainable):
                 self.spool.remove_link(link)
             else:
-                agent_id = parse_link(link.data)[0].agent_id
-                _note_drained(self.spool, agent_id, _last_word(link), f"link-{link.number}")
+                self._note_drained(parse_link(link.data)[0].agent_id, _link_name(link))
+
+    def _note_drained(self, agent_id: str, name: str) -> None:
+        """A spool that cannot remove gets a link for each thing that is never to be sent again."""
+        if supports(self.spool, ChainStore):
+            self.spool.create(Link(parked_chain(agent_id, f"drained/{name}"), 0, b"{}"))

@@ -1,6 +1,5 @@
 """Finds the erasure of a content. A trail with nothing encrypted costs no read here."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,12 +11,10 @@ from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.checkpoint import Checkpoint
 from sanning_anchor.formats.contents import Hidden, key_name
 from sanning_anchor.formats.keys import KeyName
-from sanning_anchor.formats.links import erasures_chain, parse_link
+from sanning_anchor.formats.links import CLOCK_ALLOWANCE_SECONDS, erasures_chain, parse_link
 from sanning_anchor.formats.times import shifted
-from sanning_anchor.plugins.protocols import ChainStore, KeyStore, Link, SeekableChainStore
-from sanning_anchor.storage.chains import links_of
-
-_CLOCK_ALLOWANCE_SECONDS = 86_400
+from sanning_anchor.plugins.protocols import ChainStore, KeyStore, Link
+from sanning_anchor.storage.chains import first_link_since, links_of
 
 KeyOf = Callable[[int, Parsed, bytes | Hidden | None], ContentKey | None]
 """Takes a record's position in its part, the record, and what stands for its content."""
@@ -39,7 +36,7 @@ class _Chain:
         """Reads the links that were signed from `since` on."""
         if since >= self._since:
             return
-        self._since, first = since, self._first_from(since)
+        self._since, first = since, first_link_since(self.store, self.name, since)
         if self._numbers is None:
             self._numbers = range(first, first)
             self.read_on()
@@ -58,18 +55,6 @@ class _Chain:
         # An unsound link explains nothing. Step 5 reports it.
         found = (check_erasure(link, self.trust, Findings()) for link in links)
         return {name: erasure for each in found for name, erasure in each.items()}
-
-    def _first_from(self, since: str) -> int:
-        def time_of(number: int) -> str:
-            try:
-                return parse_link(links_of(self.store, self.name, number, number)[0].data)[0].time
-            except (DamagedError, IndexError):
-                return "~"
-
-        if not (since and isinstance(self.store, SeekableChainStore)):
-            return 0
-        last = self.store.head(self.name)
-        return bisect_left(range(last.number + 1 if last else 0), since, key=time_of)
 
 
 class CarriedErasures:
@@ -147,7 +132,7 @@ class StoreErasures:
             chain = erasures_chain(agent_id)
             self._chains[agent_id] = [_Chain(each, chain, self._trust) for each in self._stores]
         chains = self._chains[agent_id]
-        since = shifted(lease.start, -_CLOCK_ALLOWANCE_SECONDS) if lease else ""
+        since = shifted(lease.start, -CLOCK_ALLOWANCE_SECONDS) if lease else ""
         for each in chains:
             # To the day, so that most writers need no further search.
             each.reach_back(since[:10])

@@ -1,5 +1,6 @@
 """What `erase` and `hold` do, refuse and report."""
 
+import re
 from unittest.mock import Mock
 from uuid import UUID
 
@@ -10,7 +11,8 @@ from sanning_anchor.formats.links import parse_link
 from sanning_anchor.operations import erasure
 from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from tests.privacy.scene import OPERATOR, STRANGER, Scene, key_of
-from tests.support.trail import KEY
+from tests.support.faults import FaultyStore
+from tests.support.trail import KEY, SIGNER
 
 
 class Crash(BaseException):
@@ -34,11 +36,12 @@ def test_a_case_goes_and_nothing_else_changes(scene):
     ]
 
 
-def test_erasing_again_signs_nothing(scene):
+def test_erasing_again_deletes_nothing(scene):
     first = scene.erase("jane")
     again = scene.erase("jane")
     assert (again.complete, again.erased, again.already_erased) == (True, [], first.erased)
-    assert len(scene.links()) == 2
+    assert [(each.keys, each.done) for each in statements(scene)[2:]] == [((), True)]
+    assert len(scene.verify().erasures) == 1
 
 
 def test_a_dry_run_says_the_same_and_changes_nothing(scene):
@@ -84,7 +87,9 @@ def test_what_is_refused_changes_nothing(scene, cases, options, said):
 def test_an_unknown_case_among_others_is_named(scene):
     result = scene.erase("john", 4471)
     assert (result.erased, result.complete) == ([scene.john], False)
-    assert result.problems == ["there is no record and no key of case 4471"]
+    assert [each.partition(".")[0] for each in result.problems] == [
+        "there is no record and no key of case 4471"
+    ]
 
 
 def test_contents_that_were_never_encrypted_are_named(scene):
@@ -109,13 +114,43 @@ def test_a_run_that_is_still_open_is_named(scene):
     assert scene.readable() == {"jane"}
 
 
-def test_keys_go_whose_batches_have_not_arrived(scene):
-    elsewhere = Scene(keys=scene.keys)
-    with elsewhere.anchorer() as anchorer:
-        first, second = (elsewhere.run(anchorer, "joan") for _ in range(2))
-    assert scene.erase(runs=first).erased == [first]
-    assert scene.erase("joan").erased == [second]
-    assert elsewhere.readable() == set()
+@pytest.mark.parametrize("by", ["case", "run"])
+def test_two_trails_of_one_agent_keep_each_others_keys(scene, by):
+    other = Scene(keys=scene.keys)
+    with other.anchorer() as anchorer:
+        other.run(anchorer, "john", run_id=UUID(scene.john))
+    asked = {"case": {"cases": "john"}, "run": {"runs": scene.john}}[by]
+
+    def erase_in(trail):
+        return api.erase(trail.store, **asked, key_store=scene.keys, signer=SIGNER, reason="r")
+
+    result = erase_in(scene)
+    assert (result.erased, scene.readable(), other.readable()) == ([scene.john], {"jane"}, {"john"})
+    assert "keys were left, as this store has nothing of writer" in result.problems[0]
+    assert (scene.verify().verdict, other.verify().verdict) == ("verified", "verified")
+    assert (erase_in(other).complete, erase_in(scene).complete) == (True, True)
+    assert (other.readable(), other.verify().verdict) == (set(), "verified")
+
+
+@pytest.mark.parametrize("known_by", ["claim", "batch", "operator"])
+def test_the_keys_go_that_a_writer_stored_without_their_batch(known_by):
+    scene = Scene(FaultyStore())
+    with scene.anchorer() as anchorer:
+        john = scene.run(anchorer, "john")
+    scene.store.links_fault = None if known_by == "claim" else "refuse"
+    with scene.anchorer(timeout=1) as anchorer:
+        if known_by == "batch":
+            anchorer.anchor("stored")
+        scene.store.fault = "refuse"
+        orphan = anchorer.anchor("never stored", case_id="john").event_id
+    scene.store.fault = scene.store.links_fault = None
+    writers = []
+    if known_by == "operator":
+        (problem,) = scene.erase("john", dry_run=True).problems
+        writers = re.findall(r"writer ([0-9a-f]{16})", problem)
+    result = scene.erase("john", writers=writers)
+    assert (result.complete, result.erased) == (True, sorted([john, orphan]))
+    assert scene.keys.names("john") == []
 
 
 def test_the_keys_of_another_stores_agent_stay(scene):
@@ -155,7 +190,7 @@ def test_a_key_store_that_only_pretends_to_delete_gets_no_signature(scene):
 @pytest.mark.parametrize("after", [False, True])
 @pytest.mark.parametrize("nth", range(7))
 def test_a_crash_at_any_write_claims_no_more_than_happened(scene, monkeypatch, nth, after):
-    monkeypatch.setattr(erasure, "_KEYS_IN_A_LINK", 2)
+    monkeypatch.setattr(erasure, "KEYS_IN_AN_ERASURE", 2)
     writes = iter(range(99))
 
     def crashing(write):

@@ -30,6 +30,8 @@ def test_no_delivered_content_is_lost(tmp_path):
         assert all(isinstance(step.content, bytes) for step in steps)
         assert not steps or scene.verify().verdict != "failed"
         counts.add(len(delivered))
+        if any(scene.keys.names("jane")):
+            assert scene.erase("jane").problems == list(scene.keys.names("jane")) == []
     assert counts == set(range(7))
 
 

@@ -9,6 +9,7 @@ from sanning_anchor.formats import links
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now, shifted
 from sanning_anchor.storage import batch_object
+from sanning_anchor_backends.local.folder import Folder
 from tests.privacy.scene import OPERATOR, STRANGER, key_of
 from tests.support.trail import KEY, SIGNER, kinds
 
@@ -56,6 +57,14 @@ def test_a_mistyped_key_store_is_refused_and_gives_no_verdict(scene, tmp_path):
     for mistyped in (tmp_path, tmp_path / "kyes"):
         with pytest.raises(api.ConfigurationError, match="is not a key store"):
             scene.verify(key_store=mistyped)
+
+
+def test_the_key_stores_marker_is_read_once(tmp_path, monkeypatch):
+    keys, reads, get = api.open_key_store(tmp_path), [], Folder.get
+    keys.prepare()
+    monkeypatch.setattr(Folder, "get", lambda folder, key: reads.append(key) or get(folder, key))
+    assert [keys.get(name) for name in "abc"] == [None] * 3
+    assert reads == ["keys/a.key", "sanning-anchor-keys.json", "keys/b.key", "keys/c.key"]
 
 
 def test_an_erasure_counts_only_under_a_key_trusted_for_that_agent(scene):

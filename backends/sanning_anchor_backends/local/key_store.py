@@ -5,32 +5,19 @@ from collections.abc import Iterator
 from functools import partial
 
 from sanning_anchor import Protection
-from sanning_anchor_backends.key_names import (
-    KEYS,
-    KEYS_GONE,
-    KEYS_MARKER,
-    MARKER_TEXT,
-    key_of,
-    names_in,
-    read_key,
-)
+from sanning_anchor_backends.key_names import KEYS_GONE, ObjectKeys, key_of
 from sanning_anchor_backends.local.folder import Folder, write_durably
 
 
-class FolderKeyStore:
+class FolderKeyStore(ObjectKeys):
     """Writes each key in place. A temporary file could outlive a crash, and so an erasure."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = Folder(path)
-
-    def __repr__(self) -> str:
-        return str(self._folder)
+        super().__init__(self._folder)
 
     def location(self) -> str:
         return self._folder.location()
-
-    def prepare(self) -> None:
-        self._folder.put_if_absent(KEYS_MARKER, MARKER_TEXT)
 
     def protections(self) -> Iterator[Protection]:
         yield from self._folder.access()
@@ -38,12 +25,6 @@ class FolderKeyStore:
 
     def put(self, name: str, key: bytes) -> None:
         self._folder.write(key_of(name), partial(write_durably, data=key))
-
-    def get(self, name: str) -> bytes | None:
-        return read_key(self._folder, name)
-
-    def names(self, prefix: str) -> Iterator[str]:
-        return names_in(self._folder.list(KEYS + prefix))
 
     def delete(self, name: str) -> None:
         self._folder.remove(key_of(name), durably=True)
