@@ -9,9 +9,10 @@ from typing import Any, Self, Unpack
 
 import msgspec
 
+from sanning_anchor.checks.chains import Fragment
 from sanning_anchor.checks.findings import Verdict, worst
 from sanning_anchor.checks.records import CheckedRecord
-from sanning_anchor.query.chains import Chain, Chains
+from sanning_anchor.query.by_run import ByRun
 from sanning_anchor.query.json_text import as_json_value, as_python
 from sanning_anchor.query.record_facts import (
     Status,
@@ -180,7 +181,7 @@ class _Rows:
     def __init__(self, scratch: Scratch) -> None:
         self.scratch = scratch
         self.chunks: list[Place] = []
-        self.chains = Chains(_OpenSteps)
+        self.by_run = ByRun(_OpenSteps)
         self._waiting: list[StepRow] = []
         self._size = 0
 
@@ -197,20 +198,19 @@ class _Rows:
             self.chunks.append(self.scratch.put(_encode(self._waiting)))
         self._waiting, self._size = [], 0
 
-    def settle(self, chain: Chain[_OpenSteps]) -> None:
+    def settle(self, fragment: Fragment) -> None:
         """Finishes what steps it can, and moves the contents of the others to the disk."""
-        self.finish(chain.kept.take_finished(list(chain.kept.by_id), chain.is_closed))
-        if chain.is_whole and not chain.kept.by_id:
-            self.chains.drop(chain)
-        for each in chain.kept.by_id.values():
+        steps: _OpenSteps = fragment.kept
+        self.finish(steps.take_finished(list(steps.by_id), bool(fragment.closings)))
+        for each in steps.by_id.values():
             for name, data in each.contents.items():
                 if isinstance(data, bytes):
                     each.contents[name] = self.scratch.put(data)
 
     def merge(self, later: "_Rows") -> None:
         self.chunks += later.chunks
-        for chain in later.chains:
-            self.settle(self.chains.join(chain))
+        self.by_run.merge(later.by_run, self.settle)
+        self.by_run.whole = [run for run in self.by_run.whole if run.kept.by_id]
 
 
 def _digest(scratch: Scratch, with_contents: bool, records: Iterable[CheckedRecord]) -> _Rows:
@@ -220,15 +220,15 @@ def _digest(scratch: Scratch, with_contents: bool, records: Iterable[CheckedReco
         if checked.linkage is None:
             rows.finish([unfinished])
             continue
-        steps = (chain := rows.chains.place(checked)).kept
+        steps = (fragment := rows.by_run.place(checked)).kept
         before = steps.last_id
         steps.add(unfinished)
-        if chain.is_closed:
-            rows.settle(chain)
+        if fragment.closings:
+            rows.settle(fragment)
         else:
             rows.finish(steps.take_finished([before], is_closed=False))
-    for chain in rows.chains:
-        rows.settle(chain)
+    for fragment in rows.by_run.chains.fragments:
+        rows.settle(fragment)
     rows.end_chunk()
     return rows
 
@@ -242,7 +242,7 @@ class CheckedRows:
         self._period = None if request.needs_search else request.selection
         rows, digest = _Rows(self._scratch), partial(_digest, self._scratch, with_contents)
         self.verification = examine(trail, request, digest, rows.merge).verification
-        for steps in rows.chains.runs():
+        for steps in rows.by_run.runs():
             rows.finish(steps.by_id.values())
         rows.end_chunk()
         self._places = rows.chunks

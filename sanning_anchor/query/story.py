@@ -17,7 +17,7 @@ from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.reference import Reference
 from sanning_anchor.formats.steps import pauses_of, resumes_of
-from sanning_anchor.query.chains import Chains
+from sanning_anchor.query.by_run import ByRun
 from sanning_anchor.query.glance import glance_at
 from sanning_anchor.query.record_facts import as_read, json_of, members_of
 from sanning_anchor.query.step import Step
@@ -159,7 +159,7 @@ class Gathering:
     """Gathers checked records into a story. Can be pickled, and merged in any order."""
 
     def __init__(self) -> None:
-        self._chains = Chains(_RunSoFar)
+        self._by_run = ByRun(_RunSoFar)
         self._loose: list[LooseRecord] = []
 
     @classmethod
@@ -172,14 +172,14 @@ class Gathering:
 
     def add(self, checked: CheckedRecord) -> None:
         if checked.linkage:
-            self._chains.place(checked).kept.add(checked)
+            self._by_run.place(checked).kept.add(checked)
             return
         step = Step.of(checked, checked.record, members_of(checked))
         step.given = glance_at(checked.content, is_step=False) if checked.content else None
         self._loose.append(LooseRecord(step, checked.erasure))
 
     def merge(self, other: "Gathering") -> None:
-        self._chains.merge(other._chains)
+        self._by_run.merge(other._by_run)
         self._loose += other._loose
 
     def story(self, examined: Examination) -> Story:
@@ -187,7 +187,7 @@ class Gathering:
         verification = examined.verification
         gathered = {
             Run(each.totals.summary(), [], erasure=each.erasure): each
-            for each in self._chains.runs()
+            for each in self._by_run.runs()
         }
         for summary in wholly_lost(examined, (run.summary for run in gathered)):
             gathered[Run(summary, [])] = _RunSoFar()

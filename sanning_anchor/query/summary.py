@@ -10,7 +10,7 @@ from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.formats import facts
 from sanning_anchor.formats.record import Record
 from sanning_anchor.formats.steps import Linkage, decisions_of, event_of
-from sanning_anchor.query.chains import Chains
+from sanning_anchor.query.by_run import ByRun
 from sanning_anchor.query.record_facts import (
     LEFT_A_STREAM,
     as_read,
@@ -197,7 +197,7 @@ class Summaries:
     """Sums up every run. Can be pickled, and merged in any order."""
 
     def __init__(self) -> None:
-        self._chains = Chains(Totals)
+        self._by_run = ByRun(Totals)
         self.lacks_contents = False
         """True if contents were not read, and those of format 1 might have changed a summary."""
 
@@ -216,14 +216,14 @@ class Summaries:
         if needs_content(checked):
             record = as_read(checked)
             self.lacks_contents |= checked.content_state == "not_read"
-        self._chains.place(checked).kept.add(checked, record)
+        self._by_run.place(checked).kept.add(checked, record)
 
     def merge(self, other: "Summaries") -> None:
-        self._chains.merge(other._chains)
+        self._by_run.merge(other._by_run)
 
     def runs(self, examined: Examination) -> list[RunSummary]:
         """Every run, oldest first, with its verdict. Call it once, after the last record."""
-        runs = [totals.summary() for totals in self._chains.runs()]
+        runs = [totals.summary() for totals in self._by_run.runs()]
         runs += wholly_lost(examined, runs)
         judge(runs, examined)
         return sorted(runs, key=lambda run: (run.start, run.run_id))

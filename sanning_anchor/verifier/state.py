@@ -7,8 +7,8 @@ import msgspec
 
 from sanning_anchor._support.output_file import checked_output, writing
 from sanning_anchor._support.user_input import read_bytes
+from sanning_anchor.checks.chains import Fragment
 from sanning_anchor.checks.claims import ClaimChain
-from sanning_anchor.checks.runs import Fragment
 from sanning_anchor.checks.writers import Writer
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.canonical import sha256

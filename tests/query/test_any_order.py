@@ -1,5 +1,6 @@
 """Runs span tasks and writers, so their parts must merge alike in any order."""
 
+import json
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from sanning_anchor import AnchorCallbackHandler, Filters, export, show, steps
+from sanning_anchor import AnchorCallbackHandler, Filters, export, runs, show, steps, verify
 from sanning_anchor.query.story import Gathering
 from sanning_anchor.query.summary import Summaries
 from sanning_anchor.testing import MemoryStore
@@ -56,6 +57,28 @@ def test_two_chains_of_one_id_stay_apart_across_lost_records():
         *[("chain", "ok")] * 2,
         *[("tool", "ok")] * 2,
     ]
+
+
+def test_runs_and_show_count_a_damaged_trail_as_verify_does(tmp_path):
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        run = Run(anchorer, "c", also=[AnchorCallbackHandler(anchorer, case_id="other")])
+        late = run.tool().start_tool()
+        run.end().end_tool(late)
+    export(store, tmp_path)
+    examine(store, Request.to_verify(KEY, Filters()), (records := []).extend)
+    files = {
+        json.loads(path.read_bytes())["event_id"]: path for path in tmp_path.glob("envelopes/*")
+    }
+    paths = [files[each.envelope.event_id] for each in records]
+    for seed in range(30):
+        removed = {path: path.read_bytes() for path in random.Random(seed).sample(paths, seed % 13)}
+        for path in removed:
+            path.unlink()
+        counted, listed = verify(tmp_path, KEY), runs(tmp_path, keys=KEY).runs
+        assert len(listed) == len(show(tmp_path, run.id).story.runs) == counted.runs, seed
+        assert sum(each.records for each in listed) == counted.records
+        for path, data in removed.items():
+            path.write_bytes(data)
 
 
 def test_rows_are_whole_however_their_records_are_cut_apart(tmp_path):
