@@ -1,13 +1,15 @@
 """The promoted fields of a record. This is the only reader of `metadata.gen_ai`."""
 
+import re
 from typing import Any
 
 import msgspec
 
-from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
+from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER, parse
 from sanning_anchor.formats.record import Record
 from sanning_anchor.formats.replies.reply import Reply, reply_in, reply_in_failure, without_repeats
-from sanning_anchor.formats.replies.shapes import items, members
+from sanning_anchor.formats.replies.shapes import Members, items, members
 from sanning_anchor.formats.replies.usage import UNKNOWN
 from sanning_anchor.formats.replies.usage import Usage as Usage
 from sanning_anchor.formats.steps import event_of
@@ -21,6 +23,7 @@ _USAGE_PATHS = (
 )
 _RESPONSE_MEMBERS = ("model", "id", "finish_reasons", "hosted_tools", "cached")
 _REPLY_MEMBERS = ("response", "usage")
+_GOTO = re.compile(r"goto=\[?(?:Send\(node=)?'([^']{1,128})'")
 
 
 def reply_fields(reply: Reply) -> dict[str, Any]:
@@ -97,7 +100,8 @@ def hosted_tools_of(record: Record) -> list[str]:
 
 def content_may_add_facts(record: Record) -> bool:
     """Whether `with_facts_from` needs to see this format-1 record's content."""
-    return event_of(record) in ("llm_end", "llm_error", "tool_end")
+    event = event_of(record) or ""
+    return event in ("llm_end", "tool_end") or event.endswith("_error")
 
 
 def _reports_an_error(outputs: object, call_id: str | None) -> bool:
@@ -114,27 +118,38 @@ def _reports_an_error(outputs: object, call_id: str | None) -> bool:
     return False
 
 
-def with_facts_from(record: Record, content: object) -> Record:
+def _reply_in_content(event: str | None, stored: Members) -> Reply | None:
+    if event == "llm_error":
+        return reply_in_failure(None, stored.get("response"))
+    has_reply = event == "llm_end" and "generations" in members(stored.get("outputs"))
+    return reply_in(stored["outputs"]) if has_reply else None
+
+
+def with_facts_from(record: Record, content: bytes) -> Record:
     """A format-1 record as it would be written today, to be read and never to be hashed.
 
-    `content` is its checked content, parsed. That tells of a tool's result that is an error, a hit
-    in the cache, hosted tools, cached tokens, and counts that the record lacks.
+    `content` must match the record's hash. It tells of a tool's result that is an error, a pause, a
+    hand-over, a hit in the cache, hosted tools, and a model or counts that the record lacks. Only
+    format 2 salts a content, and for such a one the record itself is returned.
     """
-    event, stored = event_of(record), members(content)
-    metadata = dict(record.metadata)
-    if event == "tool_end":
-        if _reports_an_error(stored.get("outputs"), tool_call_id_of(record)):
-            metadata["error"] = {"type": "ToolError"}
-    elif event in ("llm_end", "llm_error"):
-        if event == "llm_error":
-            reply = reply_in_failure(None, stored.get("response"))
-        elif "generations" in members(stored.get("outputs")):
-            reply = reply_in(stored["outputs"])
-        else:
-            return record
+    try:
+        stored = members(parse(content, "the content"))
+    except DamagedError:
+        return record
+    if "salt" in stored:
+        return record
+    event, metadata = event_of(record), dict(record.metadata)
+    if event == "tool_end" and _reports_an_error(stored.get("outputs"), tool_call_id_of(record)):
+        metadata["error"] = {"type": "ToolError"}
+    if reply := _reply_in_content(event, stored):
         if _may_be_multiplied(reply.usage, _served_model(record)[1]):
             reply = reply._replace(usage=UNKNOWN)
         signed = members(metadata.get("gen_ai"))
         kept = {key: value for key, value in signed.items() if key not in _REPLY_MEMBERS}
         metadata["gen_ai"] = kept | reply_fields(reply)
+    match stored.get("error"):
+        case {"control_flow": True, "type": "GraphInterrupt" | "NodeInterrupt"}:
+            metadata["flow"] = {"kind": "paused"}
+        case {"control_flow": True, "type": "ParentCommand", "message": str(text)}:
+            metadata["flow"] = {"kind": "handover", "target": (_GOTO.findall(text) or [None])[-1]}
     return msgspec.structs.replace(record, metadata=metadata)

@@ -1,6 +1,5 @@
 """What one record says of its step, read alike from both formats."""
 
-import re
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -12,7 +11,6 @@ from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats import facts
 from sanning_anchor.formats.canonical import check_size
 from sanning_anchor.formats.record import Record
-from sanning_anchor.formats.steps import event_of
 
 Status = Literal["ok", "error", "paused", "handover", "control_flow", "open", "missing"]
 """`control_flow` is an exception that is no failure, pause or hand-over. `open` has no end."""
@@ -20,7 +18,6 @@ Status = Literal["ok", "error", "paused", "handover", "control_flow", "open", "m
 LEFT_A_STREAM = ("GeneratorExit", "CancelledError")
 
 _NONE = msgspec.Raw()
-_GOTO = re.compile(r"goto=\[?(?:Send\(node=)?'([^']{1,128})'")
 
 
 class Members(msgspec.Struct):
@@ -72,29 +69,15 @@ def loaded(data: bytes | None) -> Any:
 
 def needs_content(checked: CheckedRecord) -> bool:
     """Whether this may be a record of format 1, which left some facts to its content."""
-    if checked.checkpoint and checked.checkpoint.checkpoint.lease:
-        return False
-    event = event_of(checked.record) or ""
-    return event.endswith("_error") or facts.content_may_add_facts(checked.record)
+    is_format_2 = checked.checkpoint and checked.checkpoint.checkpoint.lease
+    return not is_format_2 and facts.content_may_add_facts(checked.record)
 
 
 def as_read(checked: CheckedRecord) -> Record:
     """The record as it would be written today. Only a content that matches its hash adds facts."""
-    record = checked.record
-    if checked.content_state != "matches" or not needs_content(checked):
-        return record
-    content = loaded(checked.content)
-    if not isinstance(content, dict) or "salt" in content:
-        return record
-    record = facts.with_facts_from(record, content)
-    match content.get("error"):
-        case {"control_flow": True, "type": "GraphInterrupt" | "NodeInterrupt"}:
-            flow: dict[str, Any] = {"kind": "paused"}
-        case {"control_flow": True, "type": "ParentCommand", "message": str(message)}:
-            flow = {"kind": "handover", "target": (_GOTO.findall(message) or [None])[-1]}
-        case _:
-            return record
-    return msgspec.structs.replace(record, metadata=record.metadata | {"flow": flow})
+    if checked.content and checked.content_state == "matches" and needs_content(checked):
+        return facts.with_facts_from(checked.record, checked.content)
+    return checked.record
 
 
 def pauses_in_format_1(checked: CheckedRecord, record: Record) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the runs that a request picks, by reading records and never contents."""
+"""Finds the runs that a request picks, by their records. Only format 1 needs contents too."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from sanning_anchor.checks.writers import SeenBatch
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats import facts
 from sanning_anchor.formats.batch import MAX_SPAN_SECONDS, Batch
-from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
+from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER, sha256
 from sanning_anchor.formats.checkpoint import Index
 from sanning_anchor.formats.record import Record
 from sanning_anchor.formats.steps import event_of
@@ -146,7 +146,10 @@ class Searcher:
 
     def _search(self, address: Address, part: Part, result: Sightings) -> dict[str, Sighting]:
         here: dict[str, Sighting] = {}
-        for parsed in filter(None, parse_entries(part, result.findings)):
+        replies: dict[int, Parsed] = {}
+        for position, parsed in enumerate(parse_entries(part, result.findings)):
+            if parsed is None:
+                continue
             record, time = parsed.record, parsed.envelope.signed_at
             name, agent_id = parsed.run_id or parsed.envelope.event_id, record.subject.agent_id
             if not part.signed and self.selection.agent in (None, agent_id):
@@ -155,6 +158,10 @@ class Searcher:
                 if name not in here:
                     here[name] = Sighting(time, time, not parsed.linkage, [address])
                 self._note(parsed, here[name])
+                if self._needs_reply(part, parsed, here[name]):
+                    replies[position] = parsed
+        if replies:
+            self._search_replies(address, replies, here, result.findings)
         if part.batch:
             here = self._from_index(address, part.batch, here) | here
         return {
@@ -162,6 +169,36 @@ class Searcher:
             for name, each in here.items()
             if not each.is_loose or each.has_losses or len(each.matched) == len(self.wanted)
         }
+
+    def _needs_reply(self, part: Part, parsed: Parsed, sighting: Sighting) -> bool:
+        """Format 1 may name a hosted tool, or the model that answered, only in a content."""
+        return (
+            any(name in self.wanted and name not in sighting.matched for name in ("tool", "model"))
+            and not (sighting.is_loose or (part.batch and part.batch.checkpoint.lease))
+            and event_of(parsed.record) in ("llm_end", "llm_error")
+        )
+
+    def _search_replies(
+        self,
+        address: Address,
+        replies: dict[int, Parsed],
+        here: dict[str, Sighting],
+        findings: Findings,
+    ) -> None:
+        """Reads the part again with its contents. `replies` has the records by their position."""
+        part = self.source.read(address, Depth.CONTENTS)
+        for position, content in enumerate(part.contents or (e.content for e in part.entries)):
+            if position in replies and isinstance(content, bytes):
+                record, run_id = replies[position].record, replies[position].run_id or ""
+                if sha256(content) == record.event.content_hash:
+                    self._match(facts.with_facts_from(record, content), here[run_id])
+                    del replies[position]
+        # The plain layout and a pack may lack a content with good reason. A format-1 batch may not.
+        if self.trust is not None and isinstance(address, BatchRef):
+            for position, parsed in replies.items():
+                message = f"{part.name}, record {position}: a content that might have matched "
+                message += "is missing or changed"
+                findings.add("altered", message, parsed.run_id, parsed.envelope.event_id)
 
     def _from_index(
         self, address: Address, batch: Batch, here: dict[str, Sighting]
@@ -191,6 +228,9 @@ class Searcher:
             sighting.first = min(sighting.first, parsed.linkage.seq)
             sighting.length = max(sighting.length, parsed.linkage.seq + 1)
             sighting.is_closed |= event_of(record) == "run_closed"
+        self._match(record, sighting)
+
+    def _match(self, record: Record, sighting: Sighting) -> None:
         for name, values in self.wanted.items():
             if not values.isdisjoint(_VALUES_OF[name](record)):
                 sighting.matched.add(name)

@@ -1,5 +1,7 @@
 """Format-1 records of model and tool calls, read with what their contents add."""
 
+import json
+
 import msgspec
 import pytest
 from hypothesis import given
@@ -20,6 +22,10 @@ def record(event, **gen_ai):
     )
 
 
+def with_facts_from(record, content):
+    return facts.with_facts_from(record, json.dumps(content).encode())
+
+
 def result(kind="ChatGeneration", **message):
     return {"generations": [[{"type": kind, "message": message}]], "llm_output": None}
 
@@ -30,7 +36,7 @@ def test_a_repeated_chunk(counts, usage):
     old = record("llm_end", response={"model": "servedserved"}, usage=signed)
     said = {"model_name": "servedserved", "finish_reason": "stopstop"}
     outputs = result("ChatGenerationChunk", response_metadata=said, usage_metadata=signed)
-    for each in (old, facts.with_facts_from(old, {"outputs": outputs})):
+    for each in (old, with_facts_from(old, {"outputs": outputs})):
         assert (facts.models_of(each), facts.usage_of(each)[:2]) == (["asked", "served"], usage)
 
 
@@ -42,7 +48,7 @@ def test_a_name_that_repeats_itself_as_it_was_asked_for_stays():
 def test_a_cache_hit():
     usage = {"input_tokens": 100, "output_tokens": 30}
     outputs = result(usage_metadata=usage | {"total_cost": 0})
-    read = facts.with_facts_from(record("llm_end", usage=usage), {"outputs": outputs})
+    read = with_facts_from(record("llm_end", usage=usage), {"outputs": outputs})
     assert (facts.is_cache_hit(read), facts.usage_of(read)) == (True, facts.Usage())
 
 
@@ -50,7 +56,7 @@ def test_hosted_tools_and_cached_tokens():
     usage = {"input_tokens": 100, "output_tokens": 30, "input_token_details": {"cache_read": 60}}
     outputs = result(content=[{"type": "mcp_call", "name": "delete"}], usage_metadata=usage)
     old = record("llm_end")
-    read = facts.with_facts_from(old, {"outputs": outputs})
+    read = with_facts_from(old, {"outputs": outputs})
     assert (facts.hosted_tools_of(read), facts.usage_of(read)) == (
         ["delete"],
         (100, 30, None, 60, None),
@@ -61,7 +67,7 @@ def test_hosted_tools_and_cached_tokens():
 def test_usage_in_an_error():
     body = {"usage": {"prompt_tokens": 100, "completion_tokens": 30}}
     content = {"response": result(response_metadata={"body": body})}
-    assert facts.usage_of(facts.with_facts_from(record("llm_error"), content))[:2] == (100, 30)
+    assert facts.usage_of(with_facts_from(record("llm_error"), content))[:2] == (100, 30)
 
 
 @pytest.mark.parametrize(("status", "error"), [("error", {"type": "ToolError"}), ("success", None)])
@@ -83,9 +89,7 @@ def test_usage_in_an_error():
 )
 def test_a_tools_message_that_is_an_error(returned, status, error):
     outputs = returned({"type": "tool", "status": status, "tool_call_id": "1"})
-    read = facts.with_facts_from(
-        record("tool_end", tool={"call": {"id": "1"}}), {"outputs": outputs}
-    )
+    read = with_facts_from(record("tool_end", tool={"call": {"id": "1"}}), {"outputs": outputs})
     assert read.member("error") == error
 
 
@@ -121,5 +125,5 @@ def test_a_content_of_any_shape_gives_only_valid_counts(said, usage, content):
     outputs = result(response_metadata=said, usage_metadata=usage, content=content)
     for event in ("llm_end", "llm_error", "tool_end"):
         for stored in (said, {"outputs": said}, {"outputs": outputs, "response": outputs}):
-            counts = facts.usage_of(facts.with_facts_from(record(event), stored))
+            counts = facts.usage_of(with_facts_from(record(event), stored))
             assert all(count is None or 0 <= count < 2**53 for count in counts)

@@ -5,13 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from sanning_anchor import Filters, runs, show, steps
+from sanning_anchor import Filters, bundle, copy, export, runs, show, steps, verify
+from sanning_anchor.testing import MemoryStore
+from tests.audit.forging import batches_of, rewrite
+from tests.audit.scenes import judged
 from tests.support.released import Release
 from tests.support.trail import KEY, SEED
 
 RECORD = """
 import sys
 from langchain_core.caches import InMemoryCache
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
 from langchain_core.tools import ToolException, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -48,6 +53,10 @@ with Anchorer(environment="dev", signer=signer, subject=subject, log_store=sys.a
     with recording(anchorer, case_id="handover"):
         front = graph_of(go=lambda state: Command(goto="billing", graph=Command.PARENT)).compile()
         graph_of(front=front, billing=lambda state: {}).compile().invoke(QUESTION)
+    with recording(anchorer, case_id="hosted"):
+        call = {"type": "mcp_call", "name": "delete_customer"}
+        reply = AIMessage([call], response_metadata={"model": "local-7b"})
+        GenericFakeChatModel(messages=iter([reply])).invoke("q")
 """
 
 
@@ -69,6 +78,7 @@ def test_the_list_of_runs(store, keys):
         ("cached", "completed", 0, 120),
         ("declined", "completed", 1, 0),
         ("handover", "completed", 0, 0),
+        ("hosted", "completed", 0, None),
         ("paused", "paused", 0, 0),
         ("twice", "completed", 0, 120),
     ]
@@ -82,3 +92,24 @@ def test_the_steps(store):
     assert {row.status for row in steps(store, KEY, Filters(case="paused"))} == {"paused"}
     assert [row.input_tokens for row in steps(store, KEY, Filters(case="twice"))] == [120]
     assert sorted(row.cached for row in steps(store, KEY, Filters(case="cached"))) == [False, True]
+
+
+@pytest.mark.parametrize("filters", [Filters(tool="delete_customer"), Filters(model="local-7b")])
+def test_what_only_a_content_names_is_found(store, filters, tmp_path):
+    export(store, tmp_path / "plain")
+    bundle(store, tmp_path / "pack.zip", keys=KEY)
+    for trail in (store, tmp_path / "plain", tmp_path / "pack.zip"):
+        assert [run.case_id for run in runs(trail, filters).runs] == ["hosted"]
+    found = verify(store, KEY, filters)
+    assert (found.verdict, found.runs) == ("verified", 1)
+
+
+def test_a_hosted_tool_cannot_be_hidden_by_changing_the_content(store):
+    copy(store, forged := MemoryStore())
+    key, batch = batches_of(forged, runs(store, Filters(case="hosted")).runs[0].run_id)[0]
+    renamed = [
+        each._replace(content=each.content.replace(b"delete_customer", b"lookup_customer"))
+        for each in batch.entries
+    ]
+    rewrite(forged, key, batch, entries=renamed)
+    assert judged(forged, tool="delete_customer") == ("failed", {"altered"})
