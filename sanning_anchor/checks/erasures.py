@@ -33,7 +33,7 @@ class ContentKey(NamedTuple):
 
 
 def check_erasure(link: Link, trust: Trust, findings: Findings) -> dict[KeyName, CheckedErasure]:
-    """The keys that a link erases. None, unless it is a sound erasure under a trusted key."""
+    """The keys that a link erases. Empty unless it is a sound erasure under a trusted key."""
     said = check_link(link, trust, findings)
     if not isinstance(said, Erasure):
         return {}

@@ -6,8 +6,8 @@ batches, so that reading the last index proves the whole listing.
 
 import hashlib
 import re
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable
+from functools import cache, lru_cache
 
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.checkpoint import Index
@@ -64,14 +64,30 @@ def label_of(index: Index, number: int, version: int) -> str:
     return f"{runs}_{_bloom_filter(index.cases, words)}_{reach}"
 
 
+def _case_filter(label: str) -> tuple[int, int | None]:
+    """A label's Bloom filter, and how many words it has. None in format 1."""
+    _, cases, *reach = label.split("_")
+    return int(cases, 16), max(len(cases) // 16, 1) if reach else None
+
+
+def may_hold_any(cases: Collection[str]) -> Callable[[str], bool]:
+    """A test of whether a batch with some label can hold one of these cases."""
+    bits_of = cache(lambda words: {_case_bits(case, words) for case in cases})
+
+    def test(label: str) -> bool:
+        held, words = _case_filter(label)
+        return any(held & wanted == wanted for wanted in bits_of(words))
+
+    return test
+
+
 def may_hold(label: str, runs: Iterable[str], case: str | None) -> bool:
     """Whether a batch with this label can hold `case`, and one of `runs` (ids or prefixes)."""
-    run_range, cases, *reach = label.split("_")
     if case is not None:
-        wanted = _case_bits(case, max(len(cases) // 16, 1) if reach else None)
-        if int(cases, 16) & wanted != wanted:
+        held, words = _case_filter(label)
+        if _case_bits(case, words) & ~held:
             return False
-    low, _, high = run_range.partition("-")
+    low, _, high = label.partition("_")[0].partition("-")
     return not runs or (
         bool(low)
         and any(low[: len(run)] <= run <= high[: len(run)] for run in map(_run_digits, runs))

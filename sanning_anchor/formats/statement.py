@@ -17,7 +17,10 @@ _ENCODED = re.compile(rb'\{"body":(\{.*\}),"signature":"([0-9a-f]{128})"\}')
 
 
 def message_for(kind: Kind, body: bytes) -> bytes:
-    """Short whatever the body, and never an envelope, another kind or a plane's challenge."""
+    """The short text that is signed in place of `body`.
+
+    It names the kind, so a signature cannot pass for one of an envelope or of another kind.
+    """
     return f"sanning-anchor/{kind}/v1 {sha256(body)}".encode()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import product
 
 from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor.checks.trust import KeyLike, Trust
@@ -11,16 +12,17 @@ from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.formats.contents import key_name
 from sanning_anchor.formats.envelope import parse_envelope
 from sanning_anchor.formats.keys import KeyName
-from sanning_anchor.formats.label import may_hold
-from sanning_anchor.formats.links import CLAIMS, Claim, parse_link, slug
+from sanning_anchor.formats.label import may_hold_any
+from sanning_anchor.formats.lease import MAX_LEASE_SECONDS
+from sanning_anchor.formats.links import CLAIMS, Claim, claims_chain, parse_link, slug
 from sanning_anchor.formats.record import Record, checked_name, parse_record
 from sanning_anchor.formats.steps import event_of, linkage_of
-from sanning_anchor.formats.times import now
+from sanning_anchor.formats.times import now, shifted
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Depth, Link, Selection, Signer
 from sanning_anchor.recorder.erasure_chain import Operator
 from sanning_anchor.recorder.key import key_at
-from sanning_anchor.storage.chains import links_of
+from sanning_anchor.storage.chains import first_link_since, links_of
 from sanning_anchor.storage.draining import lineage_of
 from sanning_anchor.storage.opening import OpenStore
 from sanning_anchor.storage.plain import ENVELOPES, PlainLayout
@@ -42,11 +44,8 @@ class Stored:
     keys: set[KeyName] = field(default_factory=set)
     in_clear: bool = False
     closed: bool = False
-    lease_end: str = ""
-
-    @property
-    def may_go_on(self) -> bool:
-        return not self.closed and self.lease_end >= now()
+    leases: dict[str, str] = field(default_factory=dict)
+    """The end of the lease of each writer that has a part of it."""
 
 
 class Survey:
@@ -86,9 +85,10 @@ class Survey:
             yield from logs.find(Selection(runs=self._runs))
         if len(self._cases) > 1 and loading.objects_of(logs) is not None:
             # A folder or bucket would be listed in full for each case.
-            for ref in logs.find(Selection()):
-                if not ref.label or any(may_hold(ref.label, (), case) for case in self._cases):
-                    yield ref
+            may_hold = may_hold_any(self._cases)
+            yield from (
+                ref for ref in logs.find(Selection()) if not ref.label or may_hold(ref.label)
+            )
         else:
             for case in self._cases:
                 yield from logs.find(Selection(case=case))
@@ -106,7 +106,7 @@ class Survey:
             if stored := self._add(entry):
                 self._needs_chain_store |= checkpoint.chain_store == "separate"
                 if checkpoint.lease:
-                    stored.lease_end = max(stored.lease_end, checkpoint.lease.end)
+                    stored.leases[checkpoint.writer] = checkpoint.lease.end
                 if key := keys.get(at):
                     stored.keys.add(key)
                 elif at not in not_kept:
@@ -135,10 +135,24 @@ class Survey:
 
     def run_id(self, prefix: str) -> str:
         """The one run that `prefix` stands for. If the store has none, `prefix` itself."""
+        if prefix in self.owners:
+            return prefix
         found = [owner for owner in self.owners if owner.startswith(prefix)]
-        if len(found) > 1 and prefix not in found:
+        if len(found) > 1:
             raise UsageError(f"{len(found)} runs start with {prefix}: give more of the id")
-        return found[0] if len(found) == 1 else prefix
+        return found[0] if found else prefix
+
+    def open_runs(self, chains: Sequence[ChainStore]) -> list[str]:
+        """The runs that have not ended, and whose writer or its successor may still be at work."""
+        unended = {run: each.leases for run, each in self.owners.items() if not each.closed}
+        leases = {writer: end for its in unended.values() for writer, end in its.items()}
+        since = shifted(now(), -MAX_LEASE_SECONDS)
+        for store, agent in product(chains, self.agents if leases else ()):
+            chain = claims_chain(agent)
+            recent = _claims(links_of(store, chain, first_link_since(store, chain, since)))
+            leases |= {claim.writer: claim.lease.end for claim in recent if claim.lease}
+        at_work = {lineage_of(writer) for writer, end in leases.items() if end >= now()}
+        return [run for run, its in unended.items() if at_work & set(map(lineage_of, its))]
 
     def agents_of(self, keys: set[KeyName], chains: Sequence[ChainStore]) -> dict[KeyName, str]:
         """The agent of each key whose writer has a batch or a claim here.

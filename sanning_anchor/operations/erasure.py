@@ -22,6 +22,8 @@ from sanning_anchor.recorder.erasure_chain import RETRY_SECONDS, Operator
 from sanning_anchor.storage.opening import StoreLike, open_existing
 
 _MIN_PREFIX = 8
+_RUNS_LISTED_APART = 20
+"""For more runs, each of their cases is listed once: a folder reads all of it for any prefix."""
 _IF_SPOOLED = "If all of it waits in a spool, erase again once that has drained"
 
 
@@ -105,8 +107,8 @@ def erase(
         with survey.operator(signer, keys, chain_store) as operator:
             result = Erased(dry_run, operator.public_key, problems=survey.problems)
             _Eraser(operator, key_holder, survey, cases, run_ids, vouched, reason, result).run()
+            result.still_open = survey.open_runs(operator.chains.stores)
     result.never_encrypted = [owner for owner, each in survey.owners.items() if each.in_clear]
-    result.still_open = [owner for owner, each in survey.owners.items() if each.may_go_on]
     return result
 
 
@@ -161,9 +163,12 @@ class _Eraser:
     def _present(self) -> set[KeyName]:
         """The keys asked for that the key store has, whether or not their batches have arrived."""
         prefixes = {keys_prefix(case) for case in self.cases}
+        is_by_run = len(self.runs) <= _RUNS_LISTED_APART
         for run in self.runs:
-            stored = self.survey.owners.get(run)
-            prefixes |= {keys_prefix(case, run) for case in stored.cases} if stored else {""}
+            if stored := self.survey.owners.get(run):
+                prefixes |= {keys_prefix(case, run if is_by_run else None) for case in stored.cases}
+            else:
+                prefixes.add("")
         names = (name for prefix in prefixes for name in self.keys.names(prefix))
         return self._asked(map(KeyName.parse, names))
 

@@ -26,7 +26,7 @@ class Key:
 
     def __init__(self, signer: Signer, countdown: Countdown | None = None) -> None:
         self._signer = signer
-        # Not inherited: a subclass or a proxy may be slow, or wrong.
+        # The class itself must say so, since a subclass or a proxy may be slow or sign wrongly.
         self.in_process = vars(type(signer)).get("in_process") is True
         self.sign = signer.sign if self.in_process else self._sign_and_check
         try_out("signer", self._prove, countdown or Countdown(_START_SECONDS))

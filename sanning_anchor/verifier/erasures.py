@@ -134,7 +134,7 @@ class StoreErasures:
         chains = self._chains[agent_id]
         since = shifted(lease.start, -CLOCK_ALLOWANCE_SECONDS) if lease else ""
         for each in chains:
-            # To the day, so that most writers need no further search.
+            # Rounded down to the day, so that one search serves most writers.
             each.reach_back(since[:10])
         if is_gone and not any(name in each.by_key for each in chains):
             # The key may have been erased since the chain was read, or under a wrong clock.

@@ -1,6 +1,7 @@
 """What `erase` and `hold` do, refuse and report."""
 
 import re
+import time
 from unittest.mock import Mock
 from uuid import UUID
 
@@ -8,7 +9,8 @@ import pytest
 
 import sanning_anchor as api
 from sanning_anchor.formats.links import parse_link
-from sanning_anchor.operations import erasure
+from sanning_anchor.formats.times import from_epoch
+from sanning_anchor.operations import case_survey, erasure
 from sanning_anchor.testing import MemoryKeyStore, MemoryStore
 from tests.privacy.scene import OPERATOR, STRANGER, Scene, key_of
 from tests.support.faults import FaultyStore
@@ -112,6 +114,24 @@ def test_a_run_that_is_still_open_is_named(scene):
         result = scene.erase("john")
     assert (result.still_open, result.complete) == ([going_on], False)
     assert scene.readable() == {"jane"}
+
+
+def test_a_run_is_still_open_while_its_writers_successor_is_at_work(monkeypatch):
+    scene, clock = Scene(), time.time
+    with scene.anchorer() as anchorer:
+        going_on = scene.run(anchorer, "john", end=False)
+        monkeypatch.setattr(time, "time", lambda: clock() + 5000)
+        monkeypatch.setattr(case_survey, "now", lambda: from_epoch(time.time()))
+        anchorer.anchor("by the next writer")
+        assert scene.erase("john").still_open == [going_on]
+    monkeypatch.setattr(time, "time", lambda: clock() + 10_000)
+    assert scene.erase("john").complete
+
+
+def test_many_runs_at_once(scene, monkeypatch):
+    monkeypatch.setattr(erasure, "_RUNS_LISTED_APART", 1)
+    asked = sorted([scene.jane[0], scene.john])
+    assert (scene.erase(runs=asked).erased, scene.readable()) == (asked, {"jane"})
 
 
 @pytest.mark.parametrize("by", ["case", "run"])
