@@ -3,6 +3,8 @@
 from asyncio import CancelledError
 from collections.abc import Sequence
 
+import msgspec
+
 from sanning_anchor.capture.declared_files import DeclaredFile
 from sanning_anchor.capture.fields import Fields
 from sanning_anchor.capture.files import FileRecord
@@ -12,42 +14,26 @@ from sanning_anchor.capture.walk import NeedsTime
 from sanning_anchor.recorder.outcome import Content, Outcome
 
 
-class Draft:
+class Draft(msgspec.Struct):
     """What happened, as its source says. `record` freezes it and adds it to its run."""
 
-    __slots__ = (
-        "ends",
-        "error",
-        "event",
-        "fault",
-        "files",
-        "flow",
-        "given",
-        "promoted",
-        "resumes",
-        "starts",
-        "step",
-        "waits",
-    )
-
-    def __init__(self, step: Step, event: str, given: Fields) -> None:
-        self.step = step
-        self.event = event
-        """One of `formats.steps.EVENTS`."""
-        self.given = given
-        """The members of the content."""
-        self.starts = event.endswith("_start")
-        self.ends = not self.starts
-        self.waits = True
-        """False lets fail-closed return at once, and has the run's next record wait for this."""
-        self.promoted: Fields = {}
-        """Members of the metadata, beyond those that the step repeats."""
-        self.files: Sequence[DeclaredFile] = ()
-        self.error: BaseException | None = None
-        self.flow: Flow | None = None
-        self.resumes: Sequence[str] = ()
-        self.fault: Exception | None = None
-        """What went wrong while the draft was filled in. Its record is then a gap."""
+    step: Step
+    event: str
+    """One of `formats.steps.EVENTS`."""
+    given: Fields
+    """The members of the content."""
+    starts: bool = False
+    ends: bool = False
+    waits: bool = True
+    """False lets fail-closed return at once, and has the run's next record wait for this."""
+    promoted: Fields = {}
+    """Members of the metadata, beyond those that the step repeats."""
+    files: Sequence[DeclaredFile] = ()
+    error: BaseException | None = None
+    flow: Flow | None = None
+    resumes: Sequence[str] = ()
+    fault: Exception | None = None
+    """What went wrong while the draft was filled in. Its record is then a gap."""
 
     def set_error(self, error: BaseException) -> None:
         """Describes the exception that ended the step, which may be only control flow."""

@@ -19,6 +19,7 @@ from sanning_anchor._support.credentials import (
     merged,
 )
 from sanning_anchor._support.secret_names import is_secret_name
+from sanning_anchor.capture.walk import opened
 
 _SHORTEST_SECRET = 6
 _LONGEST_SECRET = 4096
@@ -37,6 +38,7 @@ _MAX_QUOTATIONS = 128
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     """A walked value with `change` applied to all of its text."""
+    value = opened(value)
     kind = type(value)
     if kind is str:
         return change(value)

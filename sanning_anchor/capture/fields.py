@@ -66,9 +66,9 @@ def thread_id(metadata: Mapping[str, Any]) -> str | None:
 def otel(prefix: str) -> object:
     """The `otel` member of a record with this prefix: its scope, and the current span if any."""
     trace = sys.modules.get("opentelemetry.trace")
-    # It may be in the middle of its import, on another thread.
-    if current_span := getattr(trace, "get_current_span", None):
-        span = current_span().get_span_context()
+    # It may be in the middle of its import, on another thread. An empty context is quick to see.
+    if hasattr(trace, "get_current_span") and sys.modules["opentelemetry.context"].get_current():
+        span = trace.get_current_span().get_span_context()  # type: ignore[union-attr]
         if span.is_valid:
             ids = {"trace_id": f"{span.trace_id:032x}", "span_id": f"{span.span_id:016x}"}
             return {"scope": _SCOPES[prefix], **ids}

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import orjson
+
 from sanning_anchor._support.credentials import (
     IN_CONFIGURATION,
     IN_ENDPOINT,
@@ -13,7 +15,7 @@ from sanning_anchor._support.credentials import (
     masked,
 )
 from sanning_anchor._support.secret_names import Role, is_secret_name, role_of
-from sanning_anchor.capture.walk import TAG
+from sanning_anchor.capture.walk import TAG, opened
 
 MASKED = {TAG: "masked"}
 LABELS = ("env", "header", "uri", "url")
@@ -79,6 +81,8 @@ class Masking:
                     value[index] = self.of(item)
         elif kind is str and value not in _plain_texts:
             return self._text(value)
+        elif kind is orjson.Fragment:
+            return self.of(opened(value), labels)
         return value
 
     def _text(self, text: str, search: Search = IN_CONFIGURATION) -> Any:
@@ -100,8 +104,8 @@ class Masking:
                 if kind is str:
                     if item not in _plain_texts:
                         value[name] = self._text(item)
-                elif kind is dict or kind is list:
-                    self.of(item)
+                else:
+                    value[name] = self.of(item)
             elif name == "value" and _names_a_secret(value):
                 value[name] = self._hide(item)
             else:
@@ -116,6 +120,7 @@ class Masking:
         return value
 
     def _member(self, name: str, item: Any) -> Any:
+        item = opened(item)
         role, kind = role_of(name), type(item)
         if item is None or kind is bool:
             return item
@@ -152,6 +157,7 @@ class Masking:
 
     def _hide(self, value: Any, is_certain: bool = True) -> dict[str, str]:
         """Masks a whole value. Ordinary text that is masked just in case is not a known secret."""
+        value = opened(value)
         if type(value) is str:
             if is_certain or looks_like_a_token(value.rpartition(" ")[2]):
                 self._secrets.add(value)

@@ -10,7 +10,16 @@ from sanning_anchor._support.randomness import RandomHex
 from sanning_anchor.capture.conversions import CONVERSIONS
 from sanning_anchor.capture.error_masking import ErrorMasking
 from sanning_anchor.capture.masking import LABELS, Masking
-from sanning_anchor.capture.walk import TAG, CarefulWalk, Copies, NeedsCare, Walk, class_name
+from sanning_anchor.capture.walk import (
+    TAG,
+    CarefulWalk,
+    Encodings,
+    NeedsCare,
+    Walk,
+    class_name,
+    encoded,
+    opened,
+)
 from sanning_anchor.errors import UsageError
 
 _CONFIGURATION = (("metadata", LABELS), ("tags", ()), ("options", ()))
@@ -26,10 +35,6 @@ _remembered: dict[bytes, tuple[orjson.Fragment, set[str]]] = {}
 """By a configuration's exact value: its masked JSON, and the secrets that it held."""
 
 
-def _dumps(frozen: object) -> bytes:
-    return orjson.dumps(frozen, option=orjson.OPT_STRICT_INTEGER)
-
-
 def _exact_key(value: Any) -> bytes | None:
     """Bytes that differ for any two values of plain types. None for any other value."""
     try:
@@ -40,23 +45,23 @@ def _exact_key(value: Any) -> bytes | None:
 
 
 def _remember(key: bytes, frozen: object, secrets: set[str]) -> None:
-    encoded = _dumps(frozen)
+    text = encoded(frozen)
     # The key does not tell bytes from arrays, which are both written with a tag.
-    if encoded.count(b'"$py"') == encoded.count(b'"$py":"masked"'):
+    if text.count(b'"$py"') == text.count(b'"$py":"masked"'):
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        _remembered[key] = orjson.Fragment(encoded), secrets
+        _remembered[key] = orjson.Fragment(text), secrets
 
 
 class Snapshots:
     """One for each run, as a file or a secret seen in one step must stay out of the later ones."""
 
-    __slots__ = ("_copies", "_errors", "_masking", "_salts", "files")
+    __slots__ = ("_encodings", "_errors", "_masking", "_salts", "files")
 
     def __init__(self) -> None:
         self.files: dict[bytes, Any] = {}
         self._salts = RandomHex(16)
-        self._copies: Copies = {}
+        self._encodings: Encodings = {}
         self._errors = ErrorMasking()
         self._masking = Masking(self._errors.secrets)
 
@@ -66,11 +71,12 @@ class Snapshots:
         Raises `UsageError` past the limits on size. If `hurried`, a large value raises `NeedsTime`.
         """
         try:
-            return self._encode(Walk(CONVERSIONS, self.files, self._copies, hurried), given)
-        except (NeedsCare, orjson.JSONEncodeError, UsageError):
+            return self._encode(Walk(CONVERSIONS, self.files, self._encodings, hurried), given)
+        except (NeedsCare, TypeError, UsageError):
+            # Masking raises `TypeError` at a key that is not text.
             # The quick walk may have passed a limit only by going round a cycle.
             pass
-        return self._encode(CarefulWalk(CONVERSIONS, self.files, hurried), given)
+        return self._encode(CarefulWalk(CONVERSIONS, self.files, {}, hurried), given)
 
     def _encode(self, walk: Walk, given: dict[str, Any]) -> bytes:
         repeated = {}
@@ -88,7 +94,7 @@ class Snapshots:
             frozen |= repeated
         # Without it, a short content could be guessed from its hash once it is erased or withheld.
         frozen["salt"] = self._salts.take()
-        return _dumps(frozen)
+        return encoded(frozen)
 
     def _repeated(self, walk: Walk, value: object) -> object:
         """Masked configuration, which is walked and masked only when it is new."""
@@ -113,20 +119,21 @@ class Snapshots:
         for error in errors:
             for name in error.keys() - _ERROR_LABELS:
                 error[name] = self._errors.of(error[name])
-        if "error" in frozen:
-            self._mask_transport(frozen.get("response"))
+        if "error" in frozen and "response" in frozen:
+            frozen["response"] = self._without_transport_secrets(frozen["response"])
 
-    def _mask_transport(self, value: Any) -> None:
+    def _without_transport_secrets(self, value: Any) -> Any:
         """A failed call's response has HTTP headers and a body beside any partial output."""
+        value = opened(value)
         if type(value) is list:
-            for item in value:
-                self._mask_transport(item)
-        elif type(value) is dict:
+            return list(map(self._without_transport_secrets, value))
+        if type(value) is dict:
             for name, item in value.items():
                 if name in _TRANSPORT:
                     value[name] = self._errors.of(self._masking.of(item))
                 else:
-                    self._mask_transport(item)
+                    value[name] = self._without_transport_secrets(item)
+        return value
 
     def describe_error(self, error: BaseException) -> dict[str, Any]:
         """What to give to `take` as a step's `error`. Its message is masked there."""

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
+import msgspec
+import orjson
+
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.canonical import MAX_SAFE_INTEGER
 from sanning_anchor.formats.record import check_content_length
@@ -16,14 +19,14 @@ QUICK_ITEMS = 10_000
 """So many values, or containers, take a few milliseconds."""
 
 _QUICK_SIZE = 2 * 2**20
-_LARGEST_COPY = 2**16
-_MAX_COPIES = 2048
+_LARGEST_ENCODING = 2**16
+_MAX_ENCODINGS = 2048
 _SURROGATE = re.compile("([\ud800-\udfff])")
 _DECIMAL_BITS = 10_000
 
 Conversion = Callable[["Walk", Any, int], Any]
-Copies = dict[int, tuple[Any, int, object]]
-"""By the id of a mapping that a run has recorded: its copy, the size of that, and its pattern."""
+Encodings = dict[int, tuple[object, orjson.Fragment, int]]
+"""By the id of a mapping that a run has recorded: its pattern, its JSON, and the size of that."""
 
 
 class NeedsCare(Exception):
@@ -34,49 +37,51 @@ class NeedsTime(Exception):
     """A hurried walk met a value that would hold an event loop for too long."""
 
 
-class _Exactly:
+class _Exactly(msgspec.Struct, gc=False):
     """Equal only to the same number of the same type. To Python, 1, 1.0 and True are equal."""
 
-    __slots__ = ("_number",)
-
-    def __init__(self, number: object) -> None:
-        self._number = number
+    number: object
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self._number) and other == self._number
+        return other is self.number or (type(other) is type(self.number) and other == self.number)
 
 
-def _pattern(copy: Any) -> Any:
-    """What equals a value only if that value would be copied as `copy` again."""
-    kind = type(copy)
-    if kind is dict:
-        return {key: item if type(item) is str else _pattern(item) for key, item in copy.items()}
-    if kind is list:
-        return [_pattern(item) for item in copy]
-    return copy if kind is str or copy is None else _Exactly(copy)
+def _make_pattern(copy: Any) -> None:
+    """Changes a copy so that it equals a value only if that would be copied in the same way."""
+    for at, item in copy.items() if type(copy) is dict else enumerate(copy):
+        kind = type(item)
+        if kind is dict or kind is list:
+            if item:
+                _make_pattern(item)
+        elif kind is not str and item is not None:
+            copy[at] = _Exactly(item)
 
 
-class Walk:
+def encoded(copy: object) -> bytes:
+    """The JSON of a walked value. Raises `NeedsCare` if the quick walk let something through."""
+    try:
+        return orjson.dumps(copy, option=orjson.OPT_STRICT_INTEGER)
+    except orjson.JSONEncodeError as error:
+        raise NeedsCare(error) from None
+
+
+def opened(copy: Any) -> Any:
+    """A walked value that can be looked into. A walk leaves some parts encoded already."""
+    return orjson.loads(orjson.dumps(copy)) if type(copy) is orjson.Fragment else copy
+
+
+class Walk(msgspec.Struct):
     """The quick walk. It leaves odd keys, integers and strings for the encoder to trip over."""
 
-    __slots__ = ("containers", "conversions", "copies", "errors", "files", "hurried", "size")
-
-    def __init__(
-        self,
-        conversions: dict[type, Conversion],
-        files: dict[bytes, Any],
-        copies: Copies,
-        hurried: bool,
-    ) -> None:
-        self.conversions = conversions
-        self.copies = copies
-        self.hurried = hurried
-        self.files = files
-        """The tag of each file that a tool of this run returned as bytes."""
-        self.errors: list[dict[str, Any]] = []
-        """The copy of each exception, and of each tool's message that is an error, for masking."""
-        self.size = 0
-        self.containers = 0
+    conversions: dict[type, Conversion]
+    files: dict[bytes, Any]
+    """The tag of each file that a tool of this run returned as bytes."""
+    encodings: Encodings
+    hurried: bool
+    errors: list[dict[str, Any]] = []
+    """The copy of each exception, and of each tool's message that is an error, for masking."""
+    size: int = 0
+    containers: int = 0
 
     def value(self, value: Any, depth: int) -> Any:
         return self.sequence((value,), depth - 1)[0]
@@ -102,23 +107,27 @@ class Walk:
     def recurring(self, value: dict[str, Any], depth: int) -> Any:
         """`mapping` for what many steps of a run repeat, such as a message.
 
-        Comparing it with its earlier copy costs far less than copying it again.
+        Comparing it with what it was costs far less than copying and encoding it again.
         """
-        if earlier := self.copies.get(id(value)):
+        if earlier := self.encodings.get(id(value)):
+            pattern, fragment, size = earlier
             try:
-                is_unchanged = earlier[2] == value
+                if pattern == value:
+                    self.size += size
+                    return fragment
             except Exception:
-                is_unchanged = False
-            if is_unchanged:
-                self.spend(earlier[1])
-                return earlier[0]
+                pass
         size, errors = self.size, len(self.errors)
         copy = self.mapping(value, depth)
-        if self.size - size <= _LARGEST_COPY and len(self.errors) == errors:
-            if len(self.copies) >= _MAX_COPIES:
-                self.copies.clear()
-            self.copies[id(value)] = copy, self.size - size, _pattern(copy)
-        return copy
+        size = self.size - size
+        if size > _LARGEST_ENCODING or len(self.errors) > errors:
+            return copy
+        if len(self.encodings) >= _MAX_ENCODINGS:
+            self.encodings.clear()
+        fragment = orjson.Fragment(encoded(copy))
+        _make_pattern(copy)
+        self.encodings[id(value)] = copy, fragment, size
+        return fragment
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:
         if depth > MAX_DEPTH or TAG in value:
@@ -163,22 +172,19 @@ class Walk:
                 copy[index] = self.mapping(item, depth + 1)
             elif not (item is None or kind is int or kind is bool):
                 copy[index] = self.conversions[kind](self, item, depth + 1)
-        self.spend(size)
+        self.size += size
+        self.containers += 1
+        if self.size > _QUICK_SIZE or self.containers > QUICK_ITEMS:
+            self._check_limits()
         return copy
 
 
 class CarefulWalk(Walk):
     """Also finds cycles, and tags what JSON would change or refuse."""
 
-    __slots__ = ("_earliest", "_open")
-
-    def __init__(
-        self, conversions: dict[type, Conversion], files: dict[bytes, Any], hurried: bool
-    ) -> None:
-        super().__init__(conversions, files, {}, hurried)
-        self._open: dict[int, tuple[int, object]] = {}
-        """By id, in order: what is being written, and what leads back to something that is."""
-        self._earliest = 0
+    _open: dict[int, tuple[int, object]] = {}
+    """By id, in order: what is being written, and what leads back to something that is."""
+    _earliest: int = 0
 
     def value(self, value: Any, depth: int) -> Any:
         kind = type(value)

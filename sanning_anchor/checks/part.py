@@ -10,7 +10,6 @@ from sanning_anchor.formats.envelope import Envelope, parse_envelope
 from sanning_anchor.formats.record import Record, parse_record
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.steps import Linkage, linkage_of
-from sanning_anchor.formats.times import parse_time
 from sanning_anchor.plugins.protocols import BatchRef
 
 
@@ -53,7 +52,6 @@ class Parsed(NamedTuple):
         """Raises `DamagedError`."""
         record = parse_record(entry.record)
         envelope, message = parse_envelope(entry.envelope)
-        parse_time(envelope.signed_at)
         return cls(entry, envelope, message, record, linkage_of(record))
 
     @property

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -20,6 +21,7 @@ MAX_SAFE_INTEGER = 2**53 - 1
 Hash = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SAFE_INTEGER)]
 
+_PATTERN_MISSED = re.compile(r"Expected `str` matching regex .* - at")
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER
 
 
@@ -103,7 +105,8 @@ def shaped(value: object, shape: type[T], what: str) -> T:
     try:
         return msgspec.convert(value, shape)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise DamagedError(f"{what} is malformed: {error}") from None
+        cause = _PATTERN_MISSED.sub("text of the wrong form at", str(error))
+        raise DamagedError(f"{what} is malformed: {cause}") from None
 
 
 def parse_as(data: bytes, shape: type[T], what: str) -> T:

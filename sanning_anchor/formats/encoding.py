@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
+import msgspec
 import zstandard
 
 from sanning_anchor.formats.batch import Entry
@@ -27,7 +28,7 @@ _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(
 )
 
 
-class ContentOwner(NamedTuple):
+class ContentOwner(msgspec.Struct, frozen=True, gc=False):
     """Whose content an entry holds."""
 
     owner: str
@@ -104,8 +105,8 @@ class Encoder:
         contents: dict[StreamId, dict[int, bytes]] = defaultdict(dict)
         for at, (entry, whose) in enumerate(zip(entries, owners, strict=True)):
             if entry.content is not None:
-                contents[whose[:2]][at] = entry.content
-        ended = {whose[:2] for whose in owners if whose.last}
+                contents[whose.owner, whose.case_id][at] = entry.content
+        ended = {(whose.owner, whose.case_id) for whose in owners if whose.last}
 
         stored, pieces, first_batches, now = list(entries), [], [], to_epoch(end)
         new_keys: dict[str, bytes] = {}

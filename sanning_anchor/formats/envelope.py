@@ -1,15 +1,15 @@
 """The envelope: what commits to a record and carries its signature."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
-import orjson
 
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.canonical import Hash, canonical, parse, shaped
 from sanning_anchor.formats.record import SPEC_VERSION, SpecVersion
-from sanning_anchor.formats.times import Time
+from sanning_anchor.formats.times import TIME_PATTERN, Time
 
 Environment = Literal["dev", "production"]
 EventId = Annotated[
@@ -17,37 +17,30 @@ EventId = Annotated[
 ]
 
 _VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
-_SIGNED_AT = b'"signed_at":'
 
 
 def event_id_from(digits: str) -> str:
-    """A version 4 UUID from 32 random hex digits, five times quicker than `uuid4`."""
+    """A version 4 UUID from the first 32 random hex digits. It is far quicker than `uuid4`."""
     variant = _VARIANT[digits[16]]
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:32]}"
 
 
-def encode_unsigned(
-    event_id: str, payload_hash: str, signed_at: str, environment: str, public_key: str
+def signed_envelope(
+    event_id: str,
+    payload_hash: str,
+    signed_at: str,
+    environment: str,
+    public_key: str,
+    sign: Callable[[bytes], bytes],
 ) -> bytes:
-    """The JCS bytes that a signer signs. Members are written in sorted order."""
-    return orjson.dumps(
-        {
-            "environment": environment,
-            "event_id": event_id,
-            "payload_hash": payload_hash,
-            "payload_ref": f"logstore+opaque:{payload_hash}",
-            "public_key": public_key,
-            "signed_at": signed_at,
-            "spec_version": SPEC_VERSION,
-        }
+    """The envelope's JCS bytes. Members are written in sorted order, and none needs an escape."""
+    before = (
+        f'{{"environment":"{environment}","event_id":"{event_id}","payload_hash":"{payload_hash}",'
+        f'"payload_ref":"logstore+opaque:{payload_hash}","public_key":"{public_key}",'
     )
-
-
-def with_signature(unsigned: bytes, signature: bytes) -> bytes:
-    """The JCS bytes of the whole envelope: `signature` sorts just before `signed_at`."""
-    return unsigned.replace(
-        _SIGNED_AT, b'"signature":"%b",%b' % (signature.hex().encode(), _SIGNED_AT)
-    )
+    after = f'"signed_at":"{signed_at}","spec_version":"{SPEC_VERSION}"}}'
+    signature = sign((before + after).encode())
+    return f'{before}"signature":"{signature.hex()}",{after}'.encode()
 
 
 class Envelope(msgspec.Struct, gc=False):
@@ -63,7 +56,8 @@ class Envelope(msgspec.Struct, gc=False):
 _AS_WE_WRITE_IT = re.compile(
     r'\{"environment":"(dev|production)","event_id":"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})",'
     r'"payload_hash":"([0-9a-f]{64})","payload_ref":"[a-z0-9+:]*","public_key":"([0-9a-f]{64})",'
-    r'("signature":"([0-9a-f]{128})",)"signed_at":"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z)",'
+    r'("signature":"([0-9a-f]{128})",)'
+    rf'"signed_at":"({TIME_PATTERN})",'
     rf'"spec_version":"{re.escape(SPEC_VERSION)}"\}}',
     re.ASCII,
 )

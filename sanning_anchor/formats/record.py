@@ -1,6 +1,7 @@
 """The record: what commits to a step's content and to the record before it."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
@@ -55,9 +56,14 @@ def check_content_length(length: int) -> None:
         raise UsageError(f"the content is over the limit of {MAX_CONTENT_BYTES >> 20} MiB")
 
 
-def check_metadata_length(metadata: bytes) -> None:
-    if len(metadata) > MAX_METADATA_BYTES:
-        raise UsageError("the metadata is over the limit of 1 MiB")
+@lru_cache(maxsize=1024)
+def _context(
+    actor: str | None, case_id: str | None, chain_key: str | None, follows: str | None
+) -> str:
+    """The JSON of a record's `context`, up to the digits of its salt. A run's records share it."""
+    given = {"actor": actor, "case_id": case_id, "chain_key": chain_key, "follows": follows}
+    known = {name: value for name, value in given.items() if value is not None}
+    return orjson.dumps(known | {"salt": ""}).decode().removesuffix('"}')
 
 
 def encode_record(
@@ -73,29 +79,19 @@ def encode_record(
     actor: str | None = None,
     follows: str | None = None,
 ) -> bytes:
-    """The record's JCS bytes, given those of its metadata. Members are written in sorted order."""
-    check_metadata_length(metadata)
-    context = {} if actor is None else {"actor": actor}
-    if case_id is not None:
-        context["case_id"] = case_id
-    if chain_key is not None:
-        context["chain_key"] = chain_key
-    if follows is not None:
-        context["follows"] = follows
-    context["salt"] = salt
-    return orjson.dumps(
-        {
-            "context": context,
-            "event": {"content_hash": content_hash, "content_length": content_length},
-            "event_type": event_type,
-            "extras": {},
-            "metadata": orjson.Fragment(metadata),
-            "payload_version": 1,
-            "previous_hash": previous_hash,
-            "spec_version": SPEC_VERSION,
-            "subject": {"agent_id": agent_id, "type": "agent"},
-        }
-    )
+    """The record's JCS bytes, given those of its metadata. Members are written in sorted order.
+
+    The event type and the agent id must have been checked, so that they need no escapes.
+    """
+    if len(metadata) > MAX_METADATA_BYTES:
+        raise UsageError("the metadata is over the limit of 1 MiB")
+    return (
+        f'{{"context":{_context(actor, case_id, chain_key, follows)}{salt}"}},'
+        f'"event":{{"content_hash":"{content_hash}","content_length":{content_length}}},'
+        f'"event_type":"{event_type}","extras":{{}},"metadata":{metadata.decode()},'
+        f'"payload_version":1,"previous_hash":{orjson.dumps(previous_hash).decode()},'
+        f'"spec_version":"{SPEC_VERSION}","subject":{{"agent_id":"{agent_id}","type":"agent"}}}}'
+    ).encode()
 
 
 class Subject(msgspec.Struct, gc=False):

@@ -5,18 +5,20 @@ waits. A coroutine would have its errors swallowed under `invoke`.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Coroutine, Generator
 from types import CodeType, MethodType
 from typing import Any, Protocol
 
-Call = tuple[str, dict[str, Any]]
-"""An event and what came with it."""
+from sanning_anchor.capture.fields import Fields
+
+_MEMBERS = dict.fromkeys(("response", "output", "documents"), "outputs") | {"input_str": "input"}
+"""The members of a content that are not called as LangChain calls their arguments."""
 
 
 class Handles(Protocol):
-    def _handle(self, call: Call) -> None: ...
+    def _handle(self, event: str, given: Fields) -> None: ...
 
-    def _ahandle(self, call: Call) -> Coroutine[Any, Any, None]: ...
+    def _ahandle(self, event: str, given: Fields) -> Coroutine[Any, Any, None]: ...
 
 
 async def _coroutine_function() -> None: ...
@@ -39,9 +41,9 @@ class _OnALoop:
     __name__ = "callback"
     __defaults__ = __kwdefaults__ = None
 
-    def __init__(self, handler: Handles, describe: Callable[..., Call]) -> None:
+    def __init__(self, handler: Handles, callback: "Callback") -> None:
         self._handler = handler
-        self._describe = describe
+        self._callback = callback
         self._will_be_awaited = False
         self.__annotations__ = {}
 
@@ -50,29 +52,39 @@ class _OnALoop:
         self._will_be_awaited = True
         return _coroutine_function.__code__
 
-    def __call__(self, *arguments: Any, **given: Any) -> Coroutine[Any, Any, None] | _Done:
-        call = self._describe(self._handler, *arguments, **given)
+    def __call__(self, *arguments: Any, **named: Any) -> Coroutine[Any, Any, None] | _Done:
+        event, given = self._callback.event, self._callback.given(arguments, named)
         if self._will_be_awaited:
-            return self._handler._ahandle(call)
-        self._handler._handle(call)
+            return self._handler._ahandle(event, given)
+        self._handler._handle(event, given)
         return _Done()
 
 
-class _Callback:
-    def __init__(self, describe: Callable[..., Call]) -> None:
-        def plain(handler: Handles, *arguments: Any, **given: Any) -> None:
-            handler._handle(describe(handler, *arguments, **given))
+class Callback:
+    """The handler's method for one event. `members` name its positional arguments."""
 
-        self._describe, self._plain = describe, plain
+    def __init__(self, event: str, *members: str) -> None:
+        def plain(handler: Handles, *arguments: Any, **named: Any) -> None:
+            handler._handle(event, self.given(arguments, named))
+
+        self.event, self._members, self._plain = event, members, plain
+
+    def given(self, arguments: tuple[Any, ...], named: Fields) -> Fields:
+        """All that one call was given, by name."""
+        if len(arguments) < len(self._members):
+            for name in named.keys() & _MEMBERS:
+                if _MEMBERS[name] in self._members:
+                    named[_MEMBERS[name]] = named.pop(name)
+        return dict(zip(self._members, arguments), **named)  # noqa: B905
 
     def __get__(self, handler: Handles | None, owner: type | None = None) -> Any:
         if handler is None:
             return self._plain
         if asyncio._get_running_loop() is None:
             return MethodType(self._plain, handler)
-        return _OnALoop(handler, self._describe)
+        return _OnALoop(handler, self)
 
 
-def callback(describe: Callable[..., Call]) -> Any:
-    """Makes a callback of a method that only says what happened."""
-    return _Callback(describe)
+def callback(event: str, *members: str) -> Any:
+    """A `Callback` that a type checker lets stand for a method."""
+    return Callback(event, *members)

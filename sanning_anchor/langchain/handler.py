@@ -12,12 +12,13 @@ from langchain_core.runnables.config import var_child_runnable_config
 
 from sanning_anchor._support.per_process import PerProcess
 from sanning_anchor.capture import flow, scope
+from sanning_anchor.capture.fields import Fields
 from sanning_anchor.capture.handler import Handler
 from sanning_anchor.capture.runs import Step
 from sanning_anchor.capture.submission import asubmit, submit
 from sanning_anchor.formats.steps import LANGCHAIN
 from sanning_anchor.langchain import ambient, conversions, pauses
-from sanning_anchor.langchain.dispatch import Call, callback
+from sanning_anchor.langchain.dispatch import callback
 from sanning_anchor.langchain.translation import Translator
 
 _Base = BaseCallbackHandler
@@ -53,73 +54,30 @@ class AnchorCallbackHandler(Handler, _Base):
     def _attached(self) -> AbstractContextManager[None]:
         return ambient.attached(self)
 
-    def _handle(self, call: Call) -> None:
+    def _handle(self, event: str, given: Fields) -> None:
         translator = self._translator.get()
-        submit(translator.runs, LANGCHAIN + call[0], partial(translator.draft, self, *call))
+        submit(translator.runs, LANGCHAIN + event, partial(translator.draft, self, event, given))
 
-    def _ahandle(self, call: Call) -> Coroutine[Any, Any, None]:
+    def _ahandle(self, event: str, given: Fields) -> Coroutine[Any, Any, None]:
         translator = self._translator.get()
-        return asubmit(translator.runs, LANGCHAIN + call[0], partial(translator.draft, self, *call))
+        drafting = partial(translator.draft, self, event, given)
+        return asubmit(translator.runs, LANGCHAIN + event, drafting)
 
-    @callback
-    def on_chain_start(self, serialized: Any, inputs: Any, **given: Any) -> Call:
-        return "chain_start", {"serialized": serialized, "inputs": inputs, **given}
-
-    @callback
-    def on_chain_end(self, outputs: Any, **given: Any) -> Call:
-        return "chain_end", {"outputs": outputs, **given}
-
-    @callback
-    def on_chain_error(self, error: BaseException, **given: Any) -> Call:
-        return "chain_error", {"error": error, **given}
-
-    @callback
-    def on_chat_model_start(self, serialized: Any, messages: Any, **given: Any) -> Call:
-        return "chat_model_start", {"serialized": serialized, "messages": messages, **given}
-
-    @callback
-    def on_llm_start(self, serialized: Any, prompts: Any, **given: Any) -> Call:
-        return "llm_start", {"serialized": serialized, "prompts": prompts, **given}
-
-    @callback
-    def on_llm_end(self, response: Any, **given: Any) -> Call:
-        return "llm_end", {"outputs": response, **given}
-
-    @callback
-    def on_llm_error(self, error: BaseException, **given: Any) -> Call:
-        return "llm_error", {"error": error, **given}
-
-    @callback
-    def on_tool_start(self, serialized: Any, input_str: str, **given: Any) -> Call:
-        return "tool_start", {"serialized": serialized, "input": input_str, **given}
-
-    @callback
-    def on_tool_end(self, output: Any, **given: Any) -> Call:
-        return "tool_end", {"outputs": output, **given}
-
-    @callback
-    def on_tool_error(self, error: BaseException, **given: Any) -> Call:
-        return "tool_error", {"error": error, **given}
-
-    @callback
-    def on_retriever_start(self, serialized: Any, query: str, **given: Any) -> Call:
-        return "retriever_start", {"serialized": serialized, "query": query, **given}
-
-    @callback
-    def on_retriever_end(self, documents: Any, **given: Any) -> Call:
-        return "retriever_end", {"outputs": documents, **given}
-
-    @callback
-    def on_retriever_error(self, error: BaseException, **given: Any) -> Call:
-        return "retriever_error", {"error": error, **given}
-
-    @callback
-    def on_agent_action(self, action: Any, **given: Any) -> Call:
-        return "agent_action", {"action": action, **given}
-
-    @callback
-    def on_agent_finish(self, finish: Any, **given: Any) -> Call:
-        return "agent_finish", {"finish": finish, **given}
+    on_chain_start = callback("chain_start", "serialized", "inputs")
+    on_chain_end = callback("chain_end", "outputs")
+    on_chain_error = callback("chain_error", "error")
+    on_chat_model_start = callback("chat_model_start", "serialized", "messages")
+    on_llm_start = callback("llm_start", "serialized", "prompts")
+    on_llm_end = callback("llm_end", "outputs")
+    on_llm_error = callback("llm_error", "error")
+    on_tool_start = callback("tool_start", "serialized", "input")
+    on_tool_end = callback("tool_end", "outputs")
+    on_tool_error = callback("tool_error", "error")
+    on_retriever_start = callback("retriever_start", "serialized", "query")
+    on_retriever_end = callback("retriever_end", "outputs")
+    on_retriever_error = callback("retriever_error", "error")
+    on_agent_action = callback("agent_action", "action")
+    on_agent_finish = callback("agent_finish", "finish")
 
     # These record nothing and never wait, so plain methods serve both kinds of caller.
 

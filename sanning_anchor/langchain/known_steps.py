@@ -43,33 +43,39 @@ class LangChainStep(Step):
         return self.heard % self.copies != 0
 
 
+def key_of(run_id: object) -> object:
+    """What stands for a `run_id` in a dict. A UUID is slow to hash, and its number is not."""
+    return run_id.int if isinstance(run_id, UUID) else run_id
+
+
 class KnownSteps:
     """A step stays until its run is over, since a child may start after its parent's end."""
 
     def __init__(self) -> None:
-        self._by_id: dict[object, tuple[LangChainStep, ...]] = {}
-        """Several steps have one id where the user gives the same `run_id` to several calls."""
-        self._ids: dict[Run, list[object]] = {}
+        self._by_key: dict[object, tuple[LangChainStep, ...]] = {}
+        """Several steps have one key where the user gives the same `run_id` to several calls."""
+        self._ids: dict[Run, dict[object, object]] = {}
+        """The `run_id` of each step of a run, by its key."""
         self._late: WeakKeyDictionary[object, LangChainStep] = WeakKeyDictionary()
         """Steps that may still report after their run is over, while LangChain holds their id."""
         self._lock = threading.Lock()
         self.reviews: dict[Run, Review] = {}
 
-    def add(self, run_id: object, step: LangChainStep) -> None:
+    def add(self, key: object, run_id: object, step: LangChainStep) -> None:
         run = step.run
         with self._lock:
-            self._by_id[run_id] = (*self._by_id.get(run_id, ()), step)
+            self._by_key[key] = (*self._by_key.get(key, ()), step)
             if run not in self._ids:
-                self._ids[run] = []
+                self._ids[run] = {}
                 run.when_over = partial(self._forget, run)
-            self._ids[run].append(run_id)
+            self._ids[run][key] = run_id
 
-    def with_id(self, run_id: object) -> tuple[LangChainStep, ...]:
-        return self._by_id.get(run_id, ())
+    def with_key(self, key: object) -> tuple[LangChainStep, ...]:
+        return self._by_key.get(key, ())
 
     def find(self, run_id: object) -> LangChainStep | None:
         """Of several with this id: one of the calling context, else an open one, else the last."""
-        steps = self._by_id.get(run_id)
+        steps = self._by_key.get(key_of(run_id))
         if steps is None:
             return None
         if len(steps) == 1:
@@ -85,9 +91,9 @@ class KnownSteps:
     def _forget(self, run: Run) -> None:
         with self._lock:
             self.reviews.pop(run, None)
-            for run_id in self._ids.pop(run):
-                for step in self._by_id.pop(run_id, ()):
+            for key, run_id in self._ids.pop(run).items():
+                for step in self._by_key.pop(key, ()):
                     if step.run is not run:
-                        self._by_id[run_id] = (*self._by_id.get(run_id, ()), step)
+                        self._by_key[key] = (*self._by_key.get(key, ()), step)
                     elif (step.is_open or step.parent is None) and isinstance(run_id, UUID):
                         self._late[run_id] = step

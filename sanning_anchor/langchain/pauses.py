@@ -33,6 +33,14 @@ def flow_of(error: BaseException) -> Flow | None:
     return Flow("other")
 
 
+def with_thread_id(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Adds the thread of the calling graph. An old LangGraph leaves out one that is a UUID."""
+    if "thread_id" in metadata:
+        return metadata
+    config = mapping(callers_variable("langgraph.pregel.main", "config"))
+    return {**metadata, "thread_id": mapping(config.get("configurable")).get("thread_id")}
+
+
 class Pause(NamedTuple):
     """An interrupt that a resumed graph was waiting at."""
 

@@ -1,6 +1,7 @@
 """Turns LangChain's callbacks into drafts of records."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
@@ -14,11 +15,12 @@ from sanning_anchor.formats.replies.reply import Stream
 from sanning_anchor.formats.steps import LANGCHAIN
 from sanning_anchor.langchain import promoted
 from sanning_anchor.langchain.callers import callers_variable
-from sanning_anchor.langchain.known_steps import KnownSteps, LangChainStep
-from sanning_anchor.langchain.pauses import Review, pauses_being_resumed
+from sanning_anchor.langchain.known_steps import KnownSteps, LangChainStep, key_of
+from sanning_anchor.langchain.pauses import Review, pauses_being_resumed, with_thread_id
 from sanning_anchor.langchain.tool_results import files_in, messages_in
 
 _MODEL_STARTS = ("chat_model_start", "llm_start")
+_STARTS = frozenset((*_MODEL_STARTS, "chain_start", "tool_start", "retriever_start"))
 _TOOL_ERROR = {"type": "ToolError"}
 
 
@@ -32,13 +34,19 @@ class Translator:
 
     def draft(self, handler: Handler, event: str, given: Fields) -> Draft | None:
         """None for a repeat, and for the end of a step that was never allowed to start."""
-        starts = event.endswith("_start")
-        step = self._starting(handler, given) if starts else self._going_on(handler, event, given)
+        run_id, parent_id = given.pop("run_id"), given.pop("parent_run_id", None)
+        starts = event in _STARTS
+        if starts:
+            step = self._starting(handler, run_id, parent_id, given)
+        elif step := self.steps.find(run_id) or self.steps.find_late(run_id, "error" in given):
+            if step.copies > 1 and step.hears_a_repeat():
+                return None
+        else:
+            with suppress(IncompleteTrailError):
+                step = self._starting(handler, run_id, parent_id, given)
         if step is None:
             return None
-        del given["run_id"]
-        given.pop("parent_run_id", None)
-        draft = Draft(step, event, given)
+        draft = Draft(step, event, given, starts, not starts)
         try:
             if starts:
                 self._describe_start(step, draft)
@@ -48,41 +56,28 @@ class Translator:
             draft.fault = fault
         return draft
 
-    def _starting(self, handler: Handler, given: Fields) -> LangChainStep | None:
-        tags = given.get("tags")
-        for step in self.steps.with_id(given["run_id"]):
-            if tags is not None and step.tags is tags:
-                step.copies += 1
-                return None
-        return self._new_step(handler, given)
-
-    def _going_on(self, handler: Handler, event: str, given: Fields) -> LangChainStep | None:
-        run_id = given["run_id"]
-        step = self.steps.find(run_id) or self.steps.find_late(run_id, "error" in given)
-        if step is not None:
-            return None if step.hears_a_repeat() else step
-        try:
-            return self._new_step(handler, given)
-        except IncompleteTrailError:
-            return None
-
-    def _new_step(self, handler: Handler, given: Fields) -> LangChainStep:
-        """A step whose parent this handler never met is a root."""
-        run_id, parent_id = given["run_id"], given.get("parent_run_id")
+    def _starting(
+        self, handler: Handler, run_id: object, parent_id: object, given: Fields
+    ) -> LangChainStep | None:
+        """The new step, or None for a repeat. One whose parent this handler never met is a root."""
+        key, tags = key_of(run_id), given.get("tags")
         reported = self.steps.find(parent_id)
         parent = innermost(handler, reported)
-        # Within one run, each step needs an id of its own.
-        is_taken = parent and any(each.run is parent.run for each in self.steps.with_id(run_id))
-        step = LangChainStep(
-            self.runs,
-            LANGCHAIN,
-            str(uuid4() if is_taken else run_id),
-            parent,
-            mapping(given.get("metadata")),
-            None if parent or parent_id is None else str(parent_id),
-        )
-        step.recognise_by(given.get("tags"), reported)
-        self.steps.add(run_id, step)
+        step_id = run_id
+        for namesake in self.steps.with_key(key):
+            if tags is not None and namesake.tags is tags:
+                namesake.copies += 1
+                return None
+            # Within one run, each step needs an id of its own.
+            if parent and namesake.run is parent.run:
+                step_id = uuid4()
+        metadata = mapping(given.get("metadata"))
+        if not self._hears_of_pauses:
+            metadata = with_thread_id(metadata)
+        outer_id = None if parent or parent_id is None else str(parent_id)
+        step = LangChainStep(self.runs, LANGCHAIN, str(step_id), parent, metadata, outer_id)
+        step.recognise_by(tags, reported)
+        self.steps.add(key, run_id, step)
         return step
 
     def _describe_start(self, step: LangChainStep, draft: Draft) -> None:

@@ -32,7 +32,7 @@ class Backlog:
     def add(self, item: Item) -> None:
         if not self._weights:
             self._waiting_since, self._bytes = time.monotonic(), 0
-        self._weights[item] = weight = item.weight()
+        self._weights[item] = weight = item.weight
         self._bytes += weight
 
     def remove(self, items: Iterable[Item]) -> None:

@@ -172,7 +172,7 @@ class Batching:
         weight, has_more = 0, False
         while queue and len(passed_over) < _MAX_PASSED_OVER:
             item = queue[0]
-            more = item.weight()
+            more = item.weight
             is_full = len(taken) == BATCH_RECORDS or weight + more > BATCH_BYTES
             fits_lease = writers.covers(item.time)
             if (taken and is_full) or (not fits_lease and (taken or passed_over)):

@@ -82,7 +82,7 @@ class Ledger:
         is_built = item.envelope or (item.record and self._settings.signs_locally)
         item.error, item.is_gap = error, True
         item.status = "undelivered" if is_built else "unbuilt"
-        self._gap_bytes += item.weight()
+        self._gap_bytes += item.weight
         self.gaps.append(item if self._gap_bytes <= GAP_BUDGET_BYTES else item.without_bytes())
         self.last_failure = time.monotonic(), error
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats import record
 from sanning_anchor.formats.canonical import MAX_DEPTH, canonical
@@ -46,9 +48,9 @@ def loose_record(
         step.reference if follows is None else str(Reference.parse(follows)),
     )
     case = step.case_id if case_id is None else record.checked_name(case_id, "case_id")
-    item = Item(event_type, None, case)
+    item = Item.new(event_type, None, case)
     # A record on a named chain is built again for its place. This one stands if it gets none.
-    item.build(parts._replace(chain_key=None), record.GENESIS)
+    item.build(replace(parts, chain_key=None), record.GENESIS)
     item.unlinked = parts if chain else None
     return item
 

@@ -1,7 +1,8 @@
 """What a caller gives for a record, and what it gets back."""
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
 import orjson
 
 from sanning_anchor.formats.canonical import sha256
@@ -13,17 +14,18 @@ if TYPE_CHECKING:
 Status = Literal["pending", "delivered", "buffered", "undelivered", "unbuilt"]
 
 
-class Content(NamedTuple):
+class Content(msgspec.Struct, frozen=True, gc=False):
     data: bytes | None
     """None for a file whose bytes are not kept."""
     hash: str
     length: int
 
-    @classmethod
-    def of(cls, data: bytes) -> "Content":
+    @staticmethod
+    def of(data: bytes) -> "Content":
         """Raises `UsageError` if `data` is over the limit."""
-        check_content_length(len(data))
-        return cls(data, sha256(data), len(data))
+        length = len(data)
+        check_content_length(length)
+        return Content(data, sha256(data), length)
 
 
 class Outcome:

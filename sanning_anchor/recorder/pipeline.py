@@ -113,7 +113,7 @@ class Pipeline:
 
     def report_gap(self, event_type: str, case_id: str | None, error: str) -> Outcome:
         """Reports a record that could not even be given a place in its run."""
-        item = Item(event_type, None, case_id)
+        item = Item.new(event_type, None, case_id)
         self.submit(item, error)
         return Outcome(item)
 

@@ -57,7 +57,7 @@ class RunChain:
 
         `metadata` must suit `canonical_plain`; its `run` member gets the linkage.
         """
-        item = Item(event_type, self.root_id, self._case_id, self._random.take())
+        item = Item.new(event_type, self.root_id, self._case_id, self._random.take())
         item.run_open = not self.closed
         items = self._items
         run = metadata["run"]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from nacl.signing import SigningKey
 
 from sanning_anchor.formats.batch import Batch, Entry
-from sanning_anchor.formats.canonical import canonical
+from sanning_anchor.formats.canonical import canonical, sha256
 from sanning_anchor.formats.checkpoint import Owner
 from sanning_anchor.formats.lease import Lease
 from sanning_anchor.formats.record import GENESIS
@@ -50,10 +50,10 @@ class SampleWriter:
         """A record for each content. `lost_from` is the run and case of one lost record."""
         entries = []
         for seq, data in enumerate(contents):
-            item = Item("langchain.artifact" if run_id else "event", run_id, case_id)
+            item = Item.new("langchain.artifact" if run_id else "event", run_id, case_id)
             item.time = parse_time(time).timestamp()
             run = {"run": {"run_id": run_id, "root_run_id": run_id, "seq": seq}} if run_id else {}
-            content = Content.of(data or b"")._replace(data=data)
+            content = Content(data, sha256(data or b""), len(data or b""))
             encoded = canonical({**run, **(metadata or {})})
             item.build(Parts(self.identity.agent_id, content, encoded, run_id), GENESIS)
             item.sign("dev", self.identity.public_key, self._sign)

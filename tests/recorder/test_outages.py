@@ -159,7 +159,7 @@ def test_a_long_outage_does_not_make_callers_wait_out_the_next(error, seconds, m
     service = Service("log store")
     waiting = backlog.Backlog([service], timeout=30)
     for _ in range(backlog.SLOW_DOWN_RECORDS + 1):
-        waiting.add(Item("event", None, None))
+        waiting.add(Item.new("event", None, None))
     waiting.progressed(took=600)
     assert waiting.is_worth_waiting_for()
     service.error = error
