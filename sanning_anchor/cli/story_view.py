@@ -11,12 +11,13 @@ from sanning_anchor.checks.findings import Finding, Verdict, worst
 from sanning_anchor.cli.content_view import lines_of
 from sanning_anchor.cli.terminal import COLOURS, labelled, say
 from sanning_anchor.query.glance import glance_at
+from sanning_anchor.query.messages import Messages
 from sanning_anchor.query.queries import ShownRun
 from sanning_anchor.query.step import Decided, RecordRef, Step, StepFile
 from sanning_anchor.query.story import LooseRecord, Origin, Run
 from sanning_anchor.query.summary import RunSummary
 from sanning_anchor.query.times import duration
-from sanning_anchor.query.values import Messages, Value, view_of
+from sanning_anchor.query.values import Value, view_of
 
 Line = tuple[str, str | None]
 """Text, and its colour."""

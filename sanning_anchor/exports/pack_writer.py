@@ -11,6 +11,7 @@ from nacl.signing import SigningKey
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.checks.timestamps import Timestamps
 from sanning_anchor.errors import UsageError
+from sanning_anchor.exports.deflating import Deflater
 from sanning_anchor.exports.withholding import Withholding
 from sanning_anchor.formats import pack
 from sanning_anchor.formats.batch import Entry
@@ -41,7 +42,7 @@ class PackWriter:
     def __init__(self, archive: zipfile.ZipFile, withholding: Withholding) -> None:
         self._withholding = withholding
         self._erasures: set[bytes] = set()
-        self._archive = archive
+        self._archive, self._deflater = archive, Deflater()
         self._room = pack.MAX_PACK_BYTES - _REPORT_ALLOWANCE_BYTES
         self._without_checkpoint: list[CheckedRecord] = []
         self._tree: tuple[Sequence[Entry], Tree] | None = None
@@ -53,7 +54,7 @@ class PackWriter:
         self._room -= len(data)
         if self._room < 0:
             raise _too_large(f"{pack.MAX_PACK_BYTES >> 30} GiB, unpacked,")
-        self._archive.writestr(name, data)
+        self._deflater.add(self._archive, name, data)
 
     def add_records(self, records: Iterator[CheckedRecord]) -> None:
         for checked in records:
@@ -87,6 +88,11 @@ class PackWriter:
                 "contents are encrypted: give --key-store to pack them, "
                 "or --withhold all to leave them out"
             )
+        elif state == "key_missing":
+            # Without the erasure that may explain it, the pack would read as tampered with.
+            for finding in checked.findings:
+                if finding.kind == "no_chain_store":
+                    raise UsageError(finding.message)
         elif state in ("base_missing", "erased"):
             self.body.absent[event_id] = state
             if checked.erasure and checked.erasure.link not in self._erasures:

@@ -9,7 +9,8 @@ from sanning_anchor.checks.findings import Finding
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import DamagedError, NoMatchError, UsageError
 from sanning_anchor.plugins.protocols import Depth
-from sanning_anchor.query.scratch import Place, Scratch
+from sanning_anchor.query.kept_contents import ContentPlaces, KeptContents
+from sanning_anchor.query.scratch import Scratch
 from sanning_anchor.query.step import RecordRef
 from sanning_anchor.query.story import Gathering, Run, Story
 from sanning_anchor.query.summary import RunSummary, Summaries
@@ -54,23 +55,15 @@ class RunList(Answer):
         return {**super().as_json(), "runs": [run.as_json() for run in self.runs]}
 
 
-_ContentKey = tuple[str, str, str]
-
-
-def _key_of(record: RecordRef) -> _ContentKey:
-    """Not the event id alone, which a forged record can share with a real one."""
-    return record.event_id, record.content_hash, record.content_state
-
-
 def _gather(
     scratch: Scratch | None, records: Iterable[CheckedRecord]
-) -> tuple[Gathering, dict[_ContentKey, Place]]:
-    gathering, places = Gathering(), {}
+) -> tuple[Gathering, ContentPlaces]:
+    gathering, contents = Gathering(), scratch and KeptContents(scratch)
     for checked in records:
         gathering.add(checked)
-        if scratch and checked.content is not None:
-            places[_key_of(RecordRef.of(checked))] = scratch.put(checked.content)
-    return gathering, places
+        if contents:
+            contents.add(checked)
+    return gathering, contents.places if contents else {}
 
 
 @dataclass(frozen=True)
@@ -79,8 +72,7 @@ class ShownRun(Answer):
 
     story: Story
     filters: Filters
-    _scratch: Scratch | None = field(repr=False)
-    _places: dict[_ContentKey, Place] = field(repr=False)
+    _contents: KeptContents | None = field(repr=False)
 
     @property
     def run(self) -> Run:
@@ -91,7 +83,7 @@ class ShownRun(Answer):
 
     @property
     def has_contents(self) -> bool:
-        return self._scratch is not None
+        return self._contents is not None
 
     def content(self, record: RecordRef) -> bytes | None:
         """The very bytes that were checked. For None, the record's `content_state` says why.
@@ -99,10 +91,9 @@ class ShownRun(Answer):
         Raises:
             UsageError: `show` was not given `contents=True`.
         """
-        if self._scratch is None:
+        if self._contents is None:
             raise UsageError("contents were not kept; give show() contents=True")
-        place = self._places.get(_key_of(record))
-        return None if place is None else self._scratch.get(place)
+        return self._contents.get(record)
 
     def as_json(self) -> dict[str, Any]:
         """`run` is the first of `runs`, and is there only if a run was asked for."""
@@ -192,9 +183,9 @@ def show(
         raise UsageError("say what to show: a run's id, or --case")
     nothing = f"no run starts with {filters.run}" if filters.run else "no record matches"
     gathering, scratch = Gathering(), Scratch() if contents else None
-    places: dict[_ContentKey, Place] = {}
+    places: ContentPlaces = {}
 
-    def take(gathered: tuple[Gathering, dict[_ContentKey, Place]]) -> None:
+    def take(gathered: tuple[Gathering, ContentPlaces]) -> None:
         gathering.merge(gathered[0])
         places.update(gathered[1])
 
@@ -206,7 +197,9 @@ def show(
     findings, verification = _standing(request, examined)
     if not (story.runs or story.loose or verification):
         raise DamagedError(f"{nothing}, but {findings[0].message}")
-    return ShownRun(findings, verification, story, filters, scratch, places)
+    return ShownRun(
+        findings, verification, story, filters, scratch and KeptContents(scratch, places)
+    )
 
 
 def _narrowed(filters: Filters, **given: Any) -> Filters:

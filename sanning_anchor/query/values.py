@@ -1,19 +1,16 @@
 """A content as people read it: a tree in which every value appears exactly."""
 
-import hashlib
 import json
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-import orjson
-
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.canonical import check_size
+from sanning_anchor.query.messages import REPEAT, Messages
 
 TAG = "$py"
 _NUMBER_TAGS = ("int", "decimal", "float", "fraction", "complex")
-_OF_A_MESSAGE = frozenset(("role", "additional_kwargs", "call_id"))
 _MAX_DEPTH = 160
 
 
@@ -36,29 +33,6 @@ class Value(NamedTuple):
     children: tuple["Value", ...] = ()
     message: int | None = None
     """Its number, if it is a message that `Messages` counts. A `repeat` has only this."""
-
-
-class Messages:
-    """Numbers the messages of a run, so that one which each step repeats is viewed only once."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[bytes, int] = {}
-
-    def number_of(self, item: Any) -> tuple[int | None, bool]:
-        """The number of a list's item, or None if it is no message, and whether it is new."""
-        if type(item) is not dict or _OF_A_MESSAGE.isdisjoint(item):
-            return None, True
-        try:
-            exact = orjson.dumps(item, _digits, orjson.OPT_PASSTHROUGH_SUBCLASS)
-        except TypeError:
-            return None, True
-        digest, count = hashlib.sha256(exact).digest(), len(self._numbers)
-        number = self._numbers.setdefault(digest, count + 1)
-        return number, number > count
-
-
-def _digits(number: Number) -> orjson.Fragment:
-    return orjson.Fragment(number.encode())
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -119,9 +93,9 @@ def view_of(
     of each message that was `seen` before.
     """
     with suppress(ValueError, RecursionError):
-        parsed = parse_exactly(content)
         if not is_step:
-            return _view("", parsed, False, None, 0)
+            return _view("", parse_exactly(content), False, None, 0)
+        parsed = parse_exactly(seen.abridged(content) if seen else content)
         for name in ("salt", *without) if isinstance(parsed, dict) else ():
             parsed.pop(name, None)
         return _view("", parsed, True, seen, 0)
@@ -144,14 +118,13 @@ def _view(label: str, value: Any, has_tags: bool, seen: Messages | None, depth: 
         ]
         return Value(label, "object", "", note, tuple(children))
     if isinstance(value, list):
-        children = []
-        for place, each in enumerate(value, 1):
-            number, is_new = seen.number_of(each) if seen else (None, True)
-            if is_new:
-                item = _view(str(place), each, has_tags, seen, depth + 1)._replace(message=number)
-            else:
-                item = Value(str(place), "repeat", message=number)
-            children.append(item)
+        items = seen.numbered(value) if seen else ((None, each) for each in value)
+        children = [
+            Value(str(place), "repeat", message=number)
+            if each is REPEAT
+            else _view(str(place), each, has_tags, seen, depth + 1)._replace(message=number)
+            for place, (number, each) in enumerate(items, 1)
+        ]
         return Value(label, "list", "", note, tuple(children))
     if type(value) is str:
         return Value(label, "text", encodable(value), note)

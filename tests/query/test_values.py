@@ -1,9 +1,11 @@
 """Every value of a content appears, exactly, in its readable view and in the table."""
 
 import json
+import random
 from datetime import date
 from decimal import Decimal
 
+import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +14,8 @@ from sanning_anchor.capture.snapshot import Snapshots
 from sanning_anchor.cli.content_view import lines_of
 from sanning_anchor.query.glance import glance_at
 from sanning_anchor.query.json_text import as_python, with_plain_scalars
-from sanning_anchor.query.values import Messages, view_of
+from sanning_anchor.query.messages import Messages
+from sanning_anchor.query.values import view_of
 
 KEYS = st.sampled_from(["content", "role", "messages", "salt", "value", "error", "type", "parts"])
 SCALARS = (
@@ -103,3 +106,20 @@ def test_only_the_very_same_message_counts_as_a_repeat():
     content = b'{"m": [{"role": 1}, {"role": "1"}, {"role": 1.0}, {"role": 1}]}'
     (messages,) = view_of(content, is_step=True, seen=Messages()).children
     assert [each.kind for each in messages.children] == ["object"] * 3 + ["repeat"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_long_conversation_is_viewed_alike_whether_or_not_it_is_parsed_again(seed):
+    """Contents with spaces in their JSON never match a known conversation's text."""
+    dice, quick, slow, abridged = random.Random(seed), Messages(), Messages(), 0
+    threads = [[], [{"role": "system", "content": "Be brief."}]]
+    for number in range(40):
+        thread = dice.choice(threads)
+        thread.append({"role": "user", "content": "é" * 1500, "n": dice.choice([number, 1.5])})
+        shown = thread[: dice.choice([3, 99, 99])] + dice.choice([[], ["plain", thread[0]]])
+        value = {"inputs": {"messages": shown, "again": threads[0]}}
+        content = orjson.dumps(value)
+        abridged += len(quick.abridged(content)) < len(content)
+        spaced = json.dumps(value).encode()
+        assert view_of(content, True, seen=quick) == view_of(spaced, True, seen=slow)
+    assert abridged > 20
