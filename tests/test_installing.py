@@ -71,6 +71,17 @@ def test_the_demo_runs_from(published, checkout, tmp_path):
     assert (bare.returncode, bare.stderr.count("\n")) == (2, 1)
     assert ".[langchain]" in bare.stderr
     assert ".[postgres]" in run(program_path, "plugins", cwd=home)
+    for name, url_of_key in (
+        ("vault", "vault://transit/a"),
+        ("pkcs11", "pkcs11:id=1?pin-value=471"),
+    ):
+        doctor = subprocess.run(
+            [program_path, "doctor", url_of_key], capture_output=True, text=True
+        )
+        assert f"pip install ./contrib/sanning-anchor-{name}" in doctor.stdout
+        assert "471" not in doctor.stdout
+    everything = "from sanning_anchor import *; help('sanning_anchor')"
+    assert "class Anchorer" in run(home / "env/bin/python", "-c", everything, cwd=home)
 
     run(uv, "pip", "install", "-p", "env", f"sanning-anchor[langchain] @ {url}", cwd=home)
     follow(run(program_path, "demo", cwd=home), home)

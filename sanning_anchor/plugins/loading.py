@@ -36,6 +36,7 @@ Location = str | os.PathLike[str]
 
 # One letter before a colon is a Windows drive.
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(//)?")
+_SCHEMES_IN_CONTRIB = ("pkcs11", "vault")
 _ROLES = {
     "open_log_store": "log store",
     "open_chain_store": "chain store",
@@ -70,6 +71,11 @@ def _distribution(entry: EntryPoint) -> str:
 
 def _load(scheme: str, installed: list[EntryPoint]) -> pluggy.PluginManager:
     claimants = [entry for entry in installed if entry.name.lower() == scheme]
+    if not claimants and scheme in _SCHEMES_IN_CONTRIB:
+        raise ConfigurationError(
+            f"'{scheme}' URLs need a plugin: in a checkout of sanning-anchor, "
+            f"run pip install ./contrib/sanning-anchor-{scheme}"
+        )
     if not claimants:
         known = ", ".join(sorted({entry.name for entry in installed}))
         raise ConfigurationError(f"no plugin handles '{scheme}' URLs; installed are: {known}")
@@ -118,8 +124,9 @@ def _resolve(location: Location, installed: list[EntryPoint]) -> tuple[str, str]
         raise ConfigurationError("a path or URL is empty")
     if match := _SCHEME.match(url):
         scheme = match[1].lower()
-        # Without the slashes, as in `pkcs11:`, it is a scheme only if a plugin says so.
-        if match[2] or any(entry.name.lower() == scheme for entry in installed):
+        # Without the slashes, as in `pkcs11:`, it is a scheme only if a plugin has that name.
+        known = (*_SCHEMES_IN_CONTRIB, *(entry.name.lower() for entry in installed))
+        if match[2] or scheme in known:
             return scheme, scheme + url[len(scheme) :]
     return "file", url
 

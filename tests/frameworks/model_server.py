@@ -109,6 +109,9 @@ class _Model(Handler):
         if isinstance(reply, int):
             key = self.headers["Authorization"].removeprefix("Bearer ")
             return self.reply(reply, json.dumps({"error": {"message": f"No, {key}."}}).encode())
+        if self.path.endswith("/compact"):
+            summary = {"type": "compaction", "id": "cmp_1", "encrypted_content": reply}
+            reply = [summary]
         answer = (_responses if "/responses" in self.path else _chat)(
             request,
             [reply] if isinstance(reply, Call) else reply,

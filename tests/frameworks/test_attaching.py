@@ -51,6 +51,13 @@ def test_a_package_that_cannot_be_loaded_is_named(tmp_path):
     assert "ConfigurationError: the package is_missing cannot be loaded" in done.stderr
 
 
+def test_an_sdk_of_another_version_is_refused_by_name(tmp_path):
+    (tmp_path / "agents.py").write_text("__version__, set_default_openai_client = '0.6.0', None")
+    command = [sys.executable, "-c", PROGRAM]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "ConfigurationError: openai-agents 0.6.0 cannot be recorded" in done.stderr
+
+
 def test_a_framework_without_its_package_is_warned_of_once(anchorer, monkeypatch, caplog):
     with recording(anchorer):
         monkeypatch.delitem(sys.modules, "sanning_anchor_pydantic_ai")

@@ -10,7 +10,7 @@ import pytest
 from agents.mcp import MCPServer
 from mcp.types import CallToolResult, TextContent, Tool
 
-from sanning_anchor import IncompleteTrailError, recording
+from sanning_anchor import IncompleteTrailError, recording, runs, step
 from tests.frameworks.drivers import AgentsSdk
 from tests.frameworks.model_server import Call
 from tests.frameworks.recorded import COMPLETED, PAUSED, all_bytes, endings, runs_in, steps_in
@@ -158,6 +158,7 @@ def test_a_shell_tool_and_the_users_own_hooks(sdk, status, model, anchorer, stor
         async def on_tool_end(self, context, agent, tool, result):
             heard.append("end")
 
+    @step
     def execute(request):
         if status != "ok":
             raise FileNotFoundError("no letter.txt")
@@ -169,6 +170,7 @@ def test_a_shell_tool_and_the_users_own_hooks(sdk, status, model, anchorer, stor
         asyncio.run(sdk.result(agent, "async", hooks=Hooks()))
     [call] = steps_in(store, "tool")
     assert (call.name, call.status, heard) == ("shell", status, ["start", "end"])
+    assert steps_in(store)[-2].tool_around == "shell"
     assert b'"ls"' in call.start.content
     assert "letter.txt" in call.end.value["outputs"]
 
@@ -245,8 +247,42 @@ def test_a_model_that_passes_its_call_on_is_counted_once(sdk, way, model, anchor
     model.say("Settled.")
     with recording(anchorer):
         sdk.run(sdk.agent().clone(model=Router()), way)
-    [call] = steps_in(store, "model")
-    assert (call.name, call.facts["usage"]["input_tokens"]) == ("Router", 11)
+    router, call = steps_in(store, "model")
+    assert (router.name, call.parent, call.facts["request"]["model"]) == ("Router", router, "asked")
+    assert runs(store).runs[0].input_tokens == 11
+
+
+@pytest.mark.parametrize("last", ["another model", "its base class"])
+def test_a_model_that_asks_twice_is_counted_twice(sdk, last, model, anchorer, store):
+    class Drafter(agents.OpenAIResponsesModel):
+        async def get_response(self, *arguments, **options):
+            await sdk.agent(model="drafts").model.get_response(*arguments, **options)
+            then = super() if last == "its base class" else sdk.agent().model
+            return await then.get_response(*arguments, **options)
+
+    model.say("A draft.", model="drafts")
+    model.say("Settled.")
+    with recording(anchorer):
+        sdk.run(sdk.agent().clone(model=Drafter("asked", sdk.client)), "async")
+    [run] = runs(store).runs
+    assert (run.input_tokens, run.output_tokens, "drafts" in run.models) == (22, 14, True)
+
+
+@in_a_loop
+def test_a_compaction_is_a_step(sdk, way, model, anchorer, store):
+    session = agents.OpenAIResponsesCompactionSession(
+        "s",
+        agents.SQLiteSession("s"),
+        client=sdk.client,
+        model="gpt-4.1",
+        should_trigger_compaction=lambda context: True,
+    )
+    model.say("Settled.")
+    model.say("a summary", model="gpt-4.1")
+    with recording(anchorer):
+        asyncio.run(sdk.result(sdk.agent(), way, session=session))
+    assert statuses(store, "model")[1:] == [("compaction", "ok")]
+    assert runs(store).runs[0].input_tokens == 22
 
 
 def test_a_model_of_ones_own(sdk, anchorer, store):
@@ -330,7 +366,8 @@ def test_the_other_tools_that_run_here(sdk, tool, asked, model, anchorer, store)
         sdk.run(sdk.agent(tool), "async")
     [call] = steps_in(store, "tool")
     assert call.facts["tool"] == {"name": tool.name, "call": {"id": "call_1"}}
-    assert (call.status, call.end.value["outputs"]) == ("ok", "done")
+    output = call.end.value["outputs"].removeprefix("data:image/png;base64,")
+    assert (call.status, output) == ("ok", "done")
     assert b"letter" in call.start.content
 
 

@@ -2,16 +2,25 @@
 
 import asyncio
 import hashlib
+from datetime import UTC, datetime, timedelta
 
 import pydantic_ai
 import pytest
-from pydantic_ai import ApprovalRequired, BinaryContent, DeferredToolResults, RunContext
-from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls, NativeTool
+from pydantic_ai import ApprovalRequired, BinaryContent, DeferredToolResults, RunContext, direct
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    BatchModelRequests,
+    HandleDeferredToolCalls,
+    NativeTool,
+)
+from pydantic_ai.models.batch import Batch, BatchResult, EncodedBatchRequest
 from pydantic_ai.models.fallback import FallbackModel
-from pydantic_ai.models.openai import OpenAIResponsesModel
+from pydantic_ai.models.openai import OpenAICompaction, OpenAIResponsesModel
+from pydantic_ai.models.test import TestModel as Canned
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from sanning_anchor import recording, step
+from sanning_anchor import recording, runs, step
 from tests.frameworks.drivers import PydanticAi
 from tests.frameworks.model_server import API_KEY, Call
 from tests.frameworks.recorded import COMPLETED, PAUSED, all_bytes, endings, runs_in, steps_in
@@ -144,13 +153,98 @@ def test_an_output_function_that_hands_over_to_another_agent(ai, model, anchorer
     assert around == [("clerk", None), ("hand_over", None), ("cashier", "hand_over")]
 
 
-def test_a_fallback_names_the_model_that_failed_but_not_its_key(ai, model, anchorer, store):
-    model.say(503, 503, model="first")
-    model.say(PAY, "Done.")
+def asked_and_status(store):
+    calls = steps_in(store, "model")
+    return [(each.start.metadata["gen_ai"]["request"]["model"], each.status) for each in calls]
+
+
+@pytest.mark.parametrize("way", ["async", "streamed"])
+def test_each_attempt_of_a_fallback_is_a_step(ai, way, model, anchorer, store):
+    model.say(503, model="first")
+    model.say("Done.")
     with recording(anchorer):
-        ai.run(ai.agent(pay, model=FallbackModel(ai.model("first"), ai.model())), "async")
-    assert steps_in(store, "model")[0].end.value["outputs"]["failed_models"] == ["first"]
+        assert ai.run(ai.agent(model=FallbackModel(ai.model("first"), ai.model())), way) == "Done."
+    assert asked_and_status(store) == [("first", "ModelUnavailableError"), ("asked", "ok")]
     assert API_KEY.encode() not in all_bytes(store)
+
+
+def test_a_reply_that_a_fallback_rejects_is_kept_and_counted(ai, model, anchorer, store):
+    def is_a_refusal(response: pydantic_ai.ModelResponse) -> bool:
+        return response.text == "I will not."
+
+    model.say("I will not.", model="first")
+    model.say("Done.")
+    fallback = FallbackModel(ai.model("first"), ai.model(), fallback_on=is_a_refusal)
+    with recording(anchorer):
+        ai.run(ai.agent(model=fallback), "async")
+    assert b"I will not." in steps_in(store, "model")[0].end.content
+    assert runs(store).runs[0].input_tokens == 22
+
+
+def test_a_fallback_inside_a_wrapper_names_the_model_that_failed(ai, model, anchorer, store):
+    model.say(503, model="first")
+    model.say("Done.")
+    with recording(anchorer):
+        ai.run(ai.agent(model=WrapperModel(FallbackModel(ai.model("first"), ai.model()))), "async")
+    assert steps_in(store, "model")[0].end.value["outputs"]["failed_models"] == ["first"]
+
+
+def test_direct_requests_are_steps(ai, model, anchorer, store):
+    question = [pydantic_ai.ModelRequest.user_text_prompt("Is it covered?")]
+    model.say("Not recorded.", "Yes.", "No.")
+    direct.model_request_sync(ai.model(), question)
+    with recording(anchorer), step("ask"):
+        direct.model_request_sync(ai.model(), question)
+        with direct.model_request_stream_sync(PydanticAi(model.url).model(), question) as stream:
+            list(stream)
+    assert asked_and_status(store) == [("asked", "ok")] * 2
+    assert runs(store).runs[0].input_tokens == 22
+
+
+def test_a_compaction_is_a_step(ai, model, anchorer, store):
+    responses = OpenAIResponsesModel("asked", provider=OpenAIProvider(openai_client=ai.client))
+    compaction = OpenAICompaction(stateless=True, message_count_threshold=2)
+    agent = ai.agent(model=responses, capabilities=[compaction])
+    model.say("Noted.", "a summary", "Done.")
+    history = agent.run_sync("Claim 4471 is new.").all_messages()
+    with recording(anchorer):
+        agent.run_sync("Settle it.", message_history=history)
+    compacting, _ = steps_in(store, "model")
+    assert (compacting.name, runs(store).runs[0].input_tokens) == ("compaction", 22)
+    assert b"Claim 4471 is new." in compacting.start.content
+
+
+class Batching(Canned):
+    batch_max_requests = 10
+
+    async def batch_encode(self, request):
+        return EncodedBatchRequest(custom_id=request.custom_id, group="g", body="{}")
+
+    async def batch_create(self, requests):
+        self.ids = [each.custom_id for each in requests]
+        named = {"id": "b", "model_name": "test", "provider_name": self.system, "group": "g"}
+        return Batch(**named, status="ended", created_at=datetime.now(UTC), request_count=1)
+
+    async def batch_status(self, batch):
+        return batch
+
+    async def batch_results(self, batch):
+        return [BatchResult(custom_id=each, status="succeeded") for each in self.ids]
+
+    def batch_decode(self, result, request):
+        usage = pydantic_ai.RequestUsage(input_tokens=5, output_tokens=2)
+        return pydantic_ai.ModelResponse([pydantic_ai.TextPart("Settled.")], usage=usage)
+
+
+def test_a_request_that_goes_in_a_batch_is_a_step(anchorer, store):
+    batches = BatchModelRequests(max_requests=1, poll_interval=timedelta(milliseconds=1))
+    with recording(anchorer):
+        pydantic_ai.Agent(Batching(), capabilities=[batches]).run_sync("Settle it.")
+    _, sending, call = steps_in(store)
+    assert (sending.name, call.facts["usage"]["input_tokens"]) == ("batch_request", 5)
+    assert b"Settle it." in sending.start.content
+    assert b"Settle it." in call.start.content
+    assert b"Settled." in call.end.content
 
 
 def test_when_every_fallback_fails_no_key_is_kept(ai, model, anchorer, store):

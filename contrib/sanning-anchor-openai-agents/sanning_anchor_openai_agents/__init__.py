@@ -8,11 +8,20 @@ from types import ModuleType
 
 import wrapt
 
+from sanning_anchor import ConfigurationError
+
 
 @wrapt.when_imported("agents")
 def _attach(package: ModuleType) -> None:
     # Many programs have a module of their own with this name.
-    if hasattr(package, "run_internal"):
+    if not hasattr(package, "set_default_openai_client"):
+        return
+    try:
         from sanning_anchor_openai_agents.attaching import attach
 
         attach()
+    except (ImportError, AttributeError) as error:
+        raise ConfigurationError(
+            f"openai-agents {package.__version__} cannot be recorded ({error}): install the "
+            "version that sanning-anchor-openai-agents requires, as `pip check` shows"
+        ) from error

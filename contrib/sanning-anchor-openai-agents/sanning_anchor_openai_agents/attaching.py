@@ -7,9 +7,10 @@ The SDK's `RunHooks` cannot do this job. They hear of no error, no retry and no 
 from collections.abc import Callable
 from typing import Any
 
-from wrapt import wrap_function_wrapper
+from wrapt import FunctionWrapper, wrap_object
 
 from sanning_anchor_openai_agents import models, runs, tools
+from sanning_anchor_openai_agents.calls import is_recording
 
 _ACTIONS = ("Computer", "LocalShell", "Shell", "CustomTool", "ApplyPatch")
 _WRAPPERS: dict[str, Callable[..., Any]] = {
@@ -24,13 +25,17 @@ _WRAPPERS: dict[str, Callable[..., Any]] = {
     "exceptions:ToolTimeoutError.__init__": tools.note_timeout,
     "mcp.util:MCPUtil._extract_custom_data": tools.note_mcp_result,
     **{f"run_internal.tool_actions:{each}Action.execute": tools.action for each in _ACTIONS},
+    "run_internal.tool_actions:run_tool_start_hooks": tools.start_action,
     "run_internal.tool_actions:log_tool_action_error": tools.note_action_error,
     "run_internal.turn_resolution:execute_handoffs": tools.handoff,
 }
 
 
 def attach() -> None:
-    for place, wrapper in _WRAPPERS.items():
+    """Each wrapper is called only where a step would be recorded."""
+    places = {f"agents.{place}": wrapper for place, wrapper in _WRAPPERS.items()}
+    places["openai.resources.responses:AsyncResponses.compact"] = models.compaction
+    for place, wrapper in places.items():
         module, name = place.split(":")
-        wrap_function_wrapper(f"agents.{module}", name, wrapper)
+        wrap_object(module, name, FunctionWrapper, (wrapper, is_recording))
     models.record_every_model()

@@ -12,6 +12,8 @@ Keywords = dict[str, Any]
 
 
 class Call(step):
+    """A step, with what the wrappers inside it have learnt."""
+
     handled_error: BaseException | None = None
     """An exception that the SDK caught, and turned into a message for the model."""
     is_an_agent = False
@@ -27,6 +29,7 @@ def is_recording() -> bool:
 
 @contextmanager
 def inside(call: Call) -> Iterator[None]:
+    """Makes a started call the current one."""
     token = current_call.set(call)
     try:
         with call.inside():
@@ -36,8 +39,9 @@ def inside(call: Call) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def ending(call: Call) -> AsyncIterator[None]:
-    """Ends the call with the block, if it has started by then."""
+async def started(call: Call) -> AsyncIterator[None]:
+    """Starts the call, and ends it with the block. It does not become the current one."""
+    await call.astart()
     try:
         yield
     except BaseException as error:
@@ -48,6 +52,6 @@ async def ending(call: Call) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def recorded(call: Call) -> AsyncIterator[Call]:
-    async with ending(await call.astart()):
+    async with started(call):
         with inside(call):
             yield call

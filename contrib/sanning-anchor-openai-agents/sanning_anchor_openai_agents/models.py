@@ -24,14 +24,34 @@ from sanning_anchor_openai_agents.calls import (
     Call,
     Keywords,
     current_call,
-    ending,
     inside,
     is_recording,
     recorded,
+    started,
 )
 
 _PARAMETERS = list(inspect.signature(Model.get_response).parameters)[1:]
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class _ModelCall(Call):
+    """One call of a `Model`, which may pass it on to other models."""
+
+    def __init__(self, callee: Model, **options: Any) -> None:
+        super().__init__(type(callee).__name__, kind="model", **options)
+        self.callee = callee
+        self._outer = current_call.get()
+        self.inner_counts: list[tuple[int, int]] = []
+        """The input and output tokens of each inner call, which this call's reply may repeat."""
+
+    def count_once(self, usage: Any) -> None:
+        """Counts no tokens if `usage` only repeats that of an inner call, or the sum of all."""
+        counts = (usage.input_tokens, usage.output_tokens) if usage else (0, 0)
+        if isinstance(self._outer, _ModelCall):
+            self._outer.inner_counts.append(counts)
+        total = tuple(map(sum, zip(*self.inner_counts, strict=True)))
+        if counts == total or counts in self.inner_counts:
+            self.usage = {"input_tokens": 0, "output_tokens": 0}
 
 
 def record_every_model() -> None:
@@ -57,21 +77,21 @@ def _record_class(model: type[Any]) -> None:
         _record_class(subclass)
 
 
-def _is_a_new_call() -> bool:
-    """False where a model passes its call on to its base class or to another model."""
-    outer = current_call.get()
-    return (outer is None or outer.kind != "model") and is_recording()
+def _is_a_new_call(model: Model) -> bool:
+    """False where a model passes its call on to its own base class."""
+    return getattr(current_call.get(), "callee", None) is not model and is_recording()
 
 
 def _whole(get_response: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(get_response)
     async def recording(model: Model, *args: Any, **kwargs: Any) -> Any:
-        if not _is_a_new_call():
+        if not _is_a_new_call(model):
             return await get_response(model, *args, **kwargs)
-        async with recorded(_call(model, args, kwargs)) as call:
+        async with recorded(call := _call(model, args, kwargs)):
             response: ModelResponse = await get_response(model, *args, **kwargs)
             if call.outputs is None:
                 _note_converted(call, response, response.response_id)
+            call.count_once(response.usage)
         return response
 
     return recording
@@ -80,16 +100,16 @@ def _whole(get_response: Callable[..., Any]) -> Callable[..., Any]:
 def _streamed(stream_response: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stream_response)
     def recording(model: Model, *args: Any, **kwargs: Any) -> Any:
-        if not _is_a_new_call():
+        if not _is_a_new_call(model):
             return stream_response(model, *args, **kwargs)
         return _events(_call(model, args, kwargs), lambda: stream_response(model, *args, **kwargs))
 
     return recording
 
 
-async def _events(call: Call, open_stream: Callable[[], Any]) -> AsyncIterator[Any]:
+async def _events(call: _ModelCall, open_stream: Callable[[], Any]) -> AsyncIterator[Any]:
     text = []
-    async with ending(await call.astart()):
+    async with started(call):
         with inside(call):
             stream = open_stream()
         async with aclosing(stream) if hasattr(stream, "aclose") else nullcontext():
@@ -104,16 +124,30 @@ async def _events(call: Call, open_stream: Callable[[], Any]) -> AsyncIterator[A
                     call.outputs = {"text_so_far": text}
                 elif event.type in _LAST_EVENTS:
                     _note_streamed(call, event.response)
+                    call.count_once(event.response.usage)
                 if event.type in ("response.failed", "error"):
                     call.error = "ModelBehaviorError"
                 yield event
+
+
+async def compaction(wrapped: Any, client: object, args: Arguments, kwargs: Keywords) -> Any:
+    """A compaction session has a model shorten the history, through OpenAI's client alone."""
+    if (outer := current_call.get()) is None or outer.kind != "chain":
+        return await wrapped(*args, **kwargs)
+    inputs = {each: kwargs[each] for each in ("input", "previous_response_id") if each in kwargs}
+    call = Call("compaction", kind="model", inputs=inputs, model=kwargs["model"], provider="openai")
+    async with recorded(call):
+        call.outputs = await wrapped(*args, **kwargs)
+    return call.outputs
 
 
 async def note_response(wrapped: Any, model: Model, args: Arguments, kwargs: Keywords) -> Any:
     """Keeps the provider's own response, as the SDK drops the model that served and more."""
     response = await wrapped(*args, **kwargs)
     call = current_call.get()
-    if call is not None and call.kind == "model":
+    if isinstance(call, _ModelCall):
+        # This model has asked its provider itself, so its tokens are its own.
+        call.inner_counts.clear()
         if isinstance(response, Response):
             call.outputs = _without_the_request(response)
         elif isinstance(response, ChatCompletion):
@@ -135,11 +169,11 @@ def _note_streamed(call: Call, response: Response) -> None:
         call.outputs = _without_the_request(response)
 
 
-def _note_converted(call: Call, response: ModelResponse | Response, its_id: str | None) -> None:
-    """For a response that the SDK made from another API's. It counts 0 where that said nothing."""
+def _note_converted(call: Call, response: ModelResponse | Response, id_: str | None) -> None:
+    """For a response that the SDK converted from another API's, where 0 means no count."""
     call.outputs = {"output": response.output}
     origins = (getattr(item, "provider_data", None) or {} for item in response.output)
-    call.response_id = its_id or next(origins, {}).get("response_id")
+    call.response_id = id_ or next(origins, {}).get("response_id")
     if (usage := response.usage) and usage.input_tokens:
         inputs, outputs = usage.input_tokens_details, usage.output_tokens_details
         call.usage = {
@@ -151,7 +185,7 @@ def _note_converted(call: Call, response: ModelResponse | Response, its_id: str 
         }
 
 
-def _call(model: Model, args: Arguments, kwargs: Keywords) -> Call:
+def _call(model: Model, args: Arguments, kwargs: Keywords) -> _ModelCall:
     request = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
     inputs = ("system_instructions", "input", "prompt", "previous_response_id", "conversation_id")
     schema = request.get("output_schema")
@@ -162,9 +196,8 @@ def _call(model: Model, args: Arguments, kwargs: Keywords) -> Call:
     }
     name = getattr(model, "model", None)
     is_openai = isinstance(model, OpenAIResponsesModel | OpenAIChatCompletionsModel)
-    return Call(
-        type(model).__name__,
-        kind="model",
+    return _ModelCall(
+        model,
         inputs={each: request[each] for each in inputs if request.get(each) is not None},
         model=name if isinstance(name, str) else None,
         provider="openai" if is_openai else None,

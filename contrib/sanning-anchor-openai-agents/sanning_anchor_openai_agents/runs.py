@@ -8,19 +8,10 @@ from agents import Agent, RunResult, RunResultStreaming, RunState, ToolApprovalI
 from agents.run_internal.run_steps import QueueCompleteSentinel
 
 from sanning_anchor import IncompleteTrailError, step
-from sanning_anchor_openai_agents.calls import (
-    Arguments,
-    Call,
-    Keywords,
-    current_call,
-    is_recording,
-    recorded,
-)
+from sanning_anchor_openai_agents.calls import Arguments, Call, Keywords, current_call, recorded
 
 
 async def run(wrapped: Any, runner: object, args: Arguments, kwargs: Keywords) -> Any:
-    if not is_recording():
-        return await wrapped(*args, **kwargs)
     given = dict(zip(("starting_agent", "input"), args, strict=False)) | kwargs
     async with _run(given["starting_agent"], given["input"]) as call:
         result = await wrapped(*args, **kwargs)
@@ -30,9 +21,6 @@ async def run(wrapped: Any, runner: object, args: Arguments, kwargs: Keywords) -
 
 
 async def streamed_run(wrapped: Any, _: None, args: Arguments, kwargs: Keywords) -> None:
-    if not is_recording():
-        await wrapped(*args, **kwargs)
-        return
     result: RunResultStreaming = kwargs["streamed_result"]
     resumed = kwargs["is_resumed_state"] and kwargs["run_state"]
     try:

@@ -2,28 +2,22 @@
 
 import base64
 import json
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
+from contextvars import ContextVar
 from typing import Any
 
-from agents import RunHooks, ToolOutputFileContent, ToolOutputImage
+from agents import ToolOutputFileContent, ToolOutputImage
 from agents.mcp._compat import result_is_error
 from agents.run_internal.run_steps import NextStepHandoff
 
-from sanning_anchor_openai_agents.calls import (
-    Arguments,
-    Call,
-    Keywords,
-    current_call,
-    ending,
-    is_recording,
-    recorded,
-)
+from sanning_anchor_openai_agents.calls import Arguments, Call, Keywords, current_call, recorded
+
+_action: ContextVar[tuple[AsyncExitStack, Keywords]] = ContextVar("sanning_anchor_agents_action")
+"""The block of the action that is under way, and the model's call that asked for it."""
 
 
 async def function(wrapped: Any, _: None, args: Arguments, kwargs: Keywords) -> Any:
     """A function tool, which is also what an MCP tool and an agent's `as_tool()` are."""
-    if not is_recording():
-        return await wrapped(*args, **kwargs)
     tool, call_id = kwargs["function_tool"], kwargs["context"].tool_call_id
     call = Call(tool.name, kind="tool", inputs=_parsed(kwargs["arguments"]), call_id=call_id)
     call.is_an_agent = tool._is_agent_tool
@@ -34,44 +28,35 @@ async def function(wrapped: Any, _: None, args: Arguments, kwargs: Keywords) -> 
 
 
 async def action(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    """A shell, computer, patch or custom tool."""
-    if not is_recording():
-        return await wrapped(*args, **kwargs)
+    """A shell, computer, patch or custom tool. It may be refused, so `start_action` starts it."""
     asked = dict((kwargs.get("call") or kwargs["action"]).tool_call)
-    call = Call(kind="tool", inputs=asked, call_id=asked.get("call_id"))
-    token = current_call.set(call)
-    try:
-        async with ending(call):
-            return await wrapped(*args, **kwargs | {"hooks": _ActionHooks(call, kwargs["hooks"])})
-    finally:
-        current_call.reset(token)
+    outer, commit = current_call.get(), kwargs.get("tool_output_committer")
+
+    def note_output(item: Any) -> None:
+        if (call := current_call.get()) is not None and call is not outer:
+            call.outputs = item.output
+        if commit is not None:
+            commit(item)
+
+    async with AsyncExitStack() as block:
+        block.callback(_action.reset, _action.set((block, asked)))
+        return await wrapped(*args, **kwargs | {"tool_output_committer": note_output})
 
 
-class _ActionHooks(RunHooks[Any]):
-    """An action calls these only if its tool really runs, which it does not without approval."""
-
-    def __init__(self, call: Call, given: RunHooks[Any]) -> None:
-        self._call, self._given = call, given
-
-    async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
-        self._call.name = tool.name
-        await self._call.astart()
-        await self._given.on_tool_start(context, agent, tool)
-
-    async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: object) -> None:
-        self._call.outputs = result
-        await self._given.on_tool_end(context, agent, tool, result)
+async def start_action(wrapped: Any, _: None, args: Arguments, kwargs: Keywords) -> None:
+    """The SDK calls this in the action's own task, once its tool is sure to run."""
+    if under_way := _action.get(None):
+        block, asked = under_way
+        call = Call(args[-1].name, kind="tool", inputs=asked, call_id=asked.get("call_id"))
+        await block.enter_async_context(recorded(call))
+    await wrapped(*args, **kwargs)
 
 
 async def handoff(wrapped: Any, _: None, args: Arguments, kwargs: Keywords) -> Any:
     """The model asks for a hand-off as for a tool. Of several, the SDK takes only the first."""
-    if not is_recording():
-        return await wrapped(*args, **kwargs)
     asked = kwargs["run_handoffs"][0].tool_call
-    inputs = _parsed(asked.arguments)
-    async with recorded(
-        Call(asked.name, kind="tool", inputs=inputs, call_id=asked.call_id)
-    ) as call:
+    call = Call(asked.name, kind="tool", inputs=_parsed(asked.arguments), call_id=asked.call_id)
+    async with recorded(call):
         result = await wrapped(*args, **kwargs)
         if isinstance(result.next_step, NextStepHandoff):
             call.handover = result.next_step.new_agent.name
@@ -110,7 +95,7 @@ def note_mcp_result(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) 
 
 
 def _parsed(arguments: str) -> object:
-    """The model's JSON, or its text if that is none."""
+    """The arguments as a value, or as text if they are not JSON."""
     try:
         return json.loads(arguments or "{}")
     except (ValueError, RecursionError):

@@ -11,7 +11,6 @@ import wrapt
 
 @wrapt.when_imported("pydantic_ai")
 def _attach(package: ModuleType) -> None:
-    from sanning_anchor_pydantic_ai.capability import with_recording
+    from sanning_anchor_pydantic_ai.attaching import attach
 
-    # Every way to run an agent goes through `iter`.
-    wrapt.wrap_function_wrapper(package.Agent, "iter", with_recording)
+    attach()

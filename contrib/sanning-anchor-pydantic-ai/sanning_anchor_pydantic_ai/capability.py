@@ -23,26 +23,20 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.models import Model
 
 from sanning_anchor import step
-from sanning_anchor_pydantic_ai.model import RecordedModel, described_messages
+from sanning_anchor_pydantic_ai.model import described_messages, recorded
 
 Context = RunContext[Any]
 
 
-def with_recording(wrapped: Any, agent: object, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls `Agent.iter`, with the capability added if its run is to be recorded."""
-    if step().is_recorded:
-        recording = Recording(kwargs.get("deferred_tool_results"))
-        kwargs = kwargs | {"capabilities": [*(kwargs.get("capabilities") or ()), recording]}
-    return wrapped(*args, **kwargs)
-
-
 class Recording(AbstractCapability[Any]):
+    """Records one run. `answers` are those that it resumes with, if it was paused."""
+
     def __init__(self, answers: DeferredToolResults | None) -> None:
         self._answers = answers.to_tool_call_results() if answers else {}
         self._answered_by = answers.answered_by if answers else {}
+        # These are keyed by the id of a call. A block ends that call's step.
         self._blocks: dict[str, AsyncExitStack] = {}
         self._tools: dict[str, step] = {}
-        """Both are by the id of a call that is under way."""
         self._deferred: dict[str, ToolCallPart] = {}
 
     def get_ordering(self) -> CapabilityOrdering:
@@ -50,7 +44,7 @@ class Recording(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     def get_wrapper_model(self, model: Model) -> Model:
-        return RecordedModel(model)
+        return recorded(model)
 
     async def wrap_run(self, ctx: Context, *, handler: Any) -> AgentRunResult[Any]:
         inputs = {"prompt": ctx.prompt, "messages": described_messages(ctx.messages)}

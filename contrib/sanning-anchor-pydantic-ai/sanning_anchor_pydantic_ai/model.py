@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import asynccontextmanager
+from copy import copy
 from typing import Any
 
 from pydantic_ai import (
@@ -12,13 +13,41 @@ from pydantic_ai import (
     NativeToolCallPart,
     RunContext,
 )
-from pydantic_ai.models import ModelRequestParameters, StreamedResponse
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.batch import BatchRequest, BatchResult, EncodedBatchRequest
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from sanning_anchor import step
 
 
-class RecordedModel(WrapperModel):
+def recorded(model: Model) -> Model:
+    """The model, wrapped once, so that each of its requests is a step."""
+    inner = model
+    while isinstance(inner, WrapperModel):
+        if isinstance(inner, _RecordedFallback | _RecordedModel):
+            return model
+        inner = inner.wrapped
+    return _RecordedFallback(model) if isinstance(model, FallbackModel) else _RecordedModel(model)
+
+
+class _RecordedFallback(WrapperModel):
+    """Sends requests through a copy whose models are recorded, so each attempt is a step."""
+
+    def __init__(self, fallback: FallbackModel) -> None:
+        # Only the original is entered: leaving the copy would close clients that others use.
+        super().__init__(fallback)
+        self._copy = copy(fallback)
+        self._copy.models = [recorded(each) for each in fallback.models]
+
+    async def request(self, *args: Any, **kwargs: Any) -> ModelResponse:
+        return await self._copy.request(*args, **kwargs)
+
+    def request_stream(self, *args: Any, **kwargs: Any) -> Any:
+        return self._copy.request_stream(*args, **kwargs)
+
+
+class _RecordedModel(WrapperModel):
     async def request(
         self,
         messages: list[ModelMessage],
@@ -54,6 +83,29 @@ class RecordedModel(WrapperModel):
             await call.aend(error)
             raise
         await call.aend()
+
+    async def compact_messages(
+        self, request_context: ModelRequestContext, *, instructions: str | None = None
+    ) -> ModelResponse:
+        asked = request_context
+        call = self._step(asked.messages, asked.model_settings, asked.model_request_parameters)
+        call.name, call.inputs = "compaction", {"instructions": instructions, "input": call.inputs}
+        async with call:
+            response = await self.wrapped.compact_messages(asked, instructions=instructions)
+            _note_response(call, response)
+        return response
+
+    async def batch_encode(self, request: BatchRequest) -> EncodedBatchRequest:
+        """A batch may be answered a day later, in another run, so its sending is a step too."""
+        async with step("batch_request", inputs=described_messages(request.messages)):
+            return await self.wrapped.batch_encode(request)
+
+    def batch_decode(self, result: BatchResult, request: BatchRequest) -> ModelResponse:
+        offered = request.model_request_parameters
+        with self._step(request.messages, request.model_settings, offered) as call:
+            response = self.wrapped.batch_decode(result, request)
+            _note_response(call, response)
+        return response
 
     def _step(
         self,
