@@ -18,6 +18,7 @@ BENCHMARKS = {
     "memory": "auditing",
     "history": "history",
     "tracers": "tracers",
+    "frameworks": "frameworks",
     "capturing": "capturing",
     "signer_calls": "waiting",
     "fail_closed_far_away": "waiting",
