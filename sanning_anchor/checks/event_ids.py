@@ -1,44 +1,66 @@
 """Step 2, across the trail: no event id occurs twice."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from itertools import groupby
+from operator import itemgetter
 from uuid import UUID
 
 _ID_BYTES = 16
 _ROW_BYTES = 32
-HASH_DIGITS = 2 * (_ROW_BYTES - _ID_BYTES)
+_HASH_DIGITS = 2 * (_ROW_BYTES - _ID_BYTES)
+_ROWS_IN_MEMORY = 32_768
 
 
 class EventIds:
-    """Every event id of a trail with the start of its record's hash, in 32 bytes each."""
+    """Every event id of a trail with the start of its record's hash, in 32 bytes each.
 
-    def __init__(self) -> None:
-        self._buckets = [bytearray() for _ in range(256)]
+    They are kept in a scratch database by their first byte, and compared one such bucket at a time.
+    """
+
+    def __init__(self, scratch: sqlite3.Connection) -> None:
+        self._db = scratch
+        self._buckets: dict[int, bytearray] = defaultdict(bytearray)
+        self._held = 0
+        scratch.execute("create table event_ids (bucket, rows)")
+        scratch.execute("create index by_bucket on event_ids (bucket)")
 
     @staticmethod
     def row(event_id: str, payload_hash: str) -> str:
-        return event_id + payload_hash[:HASH_DIGITS]
+        return event_id + payload_hash[:_HASH_DIGITS]
 
     def extend(self, rows: list[str]) -> None:
         packed = bytes.fromhex("".join(rows).replace("-", ""))
         for at in range(0, len(packed), _ROW_BYTES):
             self._buckets[packed[at]] += packed[at : at + _ROW_BYTES]
+        self._held += len(rows)
+        if self._held >= _ROWS_IN_MEMORY:
+            self._store()
+
+    def _store(self) -> None:
+        self._db.executemany("insert into event_ids values (?, ?)", self._buckets.items())
+        self._buckets.clear()
+        self._held = 0
 
     def review(self, wanted: Collection[str]) -> tuple[list[str], dict[str, str]]:
         """Returns the repeated ids, and the start of the hash of each `wanted` one here."""
+        self._store()
         sought = {event_id.replace("-", ""): event_id for event_id in wanted}
         repeated: list[str] = []
         present: dict[str, str] = {}
-        for bucket in map(bytes, self._buckets):
-            ids = list(_column(bucket, 0))
+        stored = self._db.execute("select bucket, rows from event_ids order by bucket")
+        for _, parts in groupby(stored, itemgetter(0)):
+            rows = b"".join(part for _, part in parts)
+            ids = _column(rows, 0)
             if len(set(ids)) != len(ids):
                 repeated += (str(UUID(bytes=each)) for each, n in Counter(ids).items() if n > 1)
             if sought:
-                for each, digest in zip(ids, _column(bucket, _ID_BYTES), strict=True):
+                for each, digest in zip(ids, _column(rows, _ID_BYTES), strict=True):
                     if event_id := sought.get(each.hex()):
                         present[event_id] = digest.hex()
         return repeated, present
 
 
-def _column(rows: bytes, offset: int) -> Iterator[bytes]:
-    return (rows[at : at + _ID_BYTES] for at in range(offset, len(rows), _ROW_BYTES))
+def _column(rows: bytes, offset: int) -> list[bytes]:
+    return [rows[at : at + _ID_BYTES] for at in range(offset, len(rows), _ROW_BYTES)]

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
+import msgspec
 
 from sanning_anchor.formats.batch import Batch, Entry
+from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.contents import Hidden
 from sanning_anchor.formats.envelope import Envelope, parse_envelope
 from sanning_anchor.formats.record import Record, parse_record
@@ -37,7 +39,7 @@ class Part:
         return f"{self.name}, record {position}" if self.signed else self.name
 
 
-class Parsed(NamedTuple):
+class Parsed(msgspec.Struct, gc=False):
     """An entry's envelope and record, parsed."""
 
     entry: Entry
@@ -46,13 +48,16 @@ class Parsed(NamedTuple):
     """The bytes that the envelope's signature must cover."""
     record: Record
     linkage: Linkage | None
+    is_altered: bool
+    """Whether the record is another than the one whose hash the envelope has."""
 
     @classmethod
     def of(cls, entry: Entry) -> "Parsed":
         """Raises `DamagedError`."""
         record = parse_record(entry.record)
         envelope, message = parse_envelope(entry.envelope)
-        return cls(entry, envelope, message, record, linkage_of(record))
+        is_altered = sha256(entry.record) != envelope.payload_hash
+        return cls(entry, envelope, message, record, linkage_of(record), is_altered)
 
     @property
     def run_id(self) -> str | None:

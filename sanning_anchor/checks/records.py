@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from sanning_anchor.checks.checkpoints import Author, CheckedCheckpoint, signature_failure
@@ -34,6 +35,11 @@ ContentState = Literal[
 `base_missing`: it continues from an earlier batch that is gone. `encrypted`: no key store was
 given. `key_missing`: the key store has no key that opens it, and no erasure explains that."""
 
+_Fault = tuple[str, str]
+"""A kind of finding, and its message without the place."""
+
+_GROUP_BYTES = 128 * 2**10
+_ALTERED = "altered", "the record does not match its envelope"
 _WITHHELD = Finding("withheld", "contents were left out of the pack; --allow-withheld accepts that")
 
 
@@ -70,17 +76,33 @@ class CheckedRecord(NamedTuple):
 
 def parse_entries(part: Part, findings: Findings) -> Iterator[Parsed | None]:
     """Parses each entry and compares its record with its envelope. None for an unreadable one."""
+    return chain.from_iterable(parse_in_groups(part, findings))
+
+
+def parse_in_groups(part: Part, findings: Findings) -> Iterator[list[Parsed | None]]:
+    """The same in groups. Doing one thing for a whole group keeps its code in the CPU's cache."""
+    group: list[Parsed | None] = []
+    size = 0
     for position, entry in enumerate(part.entries):
         try:
-            parsed = Parsed.of(entry)
+            group.append(parsed := Parsed.of(entry))
         except DamagedError as error:
             findings.add("damaged", f"{part.place_of(position)}: {error}", writer=part.writer)
-            yield None
-            continue
-        if sha256(entry.record) != parsed.envelope.payload_hash:
-            message = f"{part.place_of(position)}: the record does not match its envelope"
-            findings.add("altered", message, parsed.run_id, parsed.envelope.event_id)
-        yield parsed
+            group.append(None)
+        else:
+            if parsed.is_altered:
+                findings.keep(_about(part, position, parsed, _ALTERED))
+        size += len(entry.record)
+        if size > _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def _about(part: Part, position: int, parsed: Parsed, fault: _Fault) -> Finding:
+    kind, text = fault
+    message = f"{part.place_of(position)}: {text}"
+    return Finding(kind, message, parsed.run_id, parsed.envelope.event_id)
 
 
 @dataclass(frozen=True)
@@ -95,28 +117,35 @@ class RecordRules:
     allows_withheld: bool = False
     has_separate_chain_store: bool = False
 
+    def is_forged(self, parsed: Parsed) -> bool:
+        """Whether the envelope's signature fails."""
+        key, signature = parsed.envelope.public_key, parsed.envelope.signature
+        return self.checks_signatures and not is_signed(
+            bytes.fromhex(key), parsed.message, bytes.fromhex(signature)
+        )
+
     def check(
         self,
         part: Part,
         position: int,
         parsed: Parsed,
+        is_forged: bool,
         content: bytes | Hidden | None,
         checked: CheckedCheckpoint | None,
         known: Sequence[Finding],
         key: ContentKey | None = None,
     ) -> CheckedRecord:
-        """`checked` is the part's checkpoint, and `known` what was found in the part so far."""
-        entry, envelope, _, record, linkage = parsed
-        author, faults = self._check_envelope(parsed, checked)
+        """`checked` is the part's checkpoint, and `known` what step 1 found in the part."""
+        envelope, record, linkage = parsed.envelope, parsed.record, parsed.linkage
+        author, faults = self._check_envelope(parsed, is_forged, checked)
         state, fault = _check_content(part, position, record, content, key)
         if fault:
             faults.append(fault)
+        if parsed.is_altered:
+            faults.append(_ALTERED)
         if not linkage and record.context.chain_key is None and record.previous_hash != GENESIS:
             faults.append(("broken_link", "it is on no chain, yet points at an earlier record"))
-        found = []
-        for kind, text in faults:
-            message = f"{part.place_of(position)}: {text}"
-            found.append(Finding(kind, message, parsed.run_id, envelope.event_id))
+        found = [_about(part, position, parsed, each) for each in faults] if faults else []
         # These name no record, so that a wrong key or environment is one finding, not thousands.
         if objection := self.trust.objection(author.key, author.agent_id, envelope.signed_at):
             found.append(Finding("untrusted_key", objection))
@@ -133,11 +162,7 @@ class RecordRules:
         elif state == "withheld" and not self.allows_withheld:
             found.append(_WITHHELD)
         if known:
-            found += (
-                each
-                for each in known
-                if each.event_id in (None, envelope.event_id) and each not in found
-            )
+            found += (each for each in known if each not in found)
         data = content if type(content) is bytes else None
         return CheckedRecord(
             envelope,
@@ -147,7 +172,7 @@ class RecordRules:
             state,
             author,
             found,
-            entry,
+            parsed.entry,
             checked,
             part.entries,
             position,
@@ -155,14 +180,12 @@ class RecordRules:
         )
 
     def _check_envelope(
-        self, parsed: Parsed, checked: CheckedCheckpoint | None
-    ) -> tuple[Author, list[tuple[str, str]]]:
+        self, parsed: Parsed, is_forged: bool, checked: CheckedCheckpoint | None
+    ) -> tuple[Author, list[_Fault]]:
         envelope, faults = parsed.envelope, []
         key, time = envelope.public_key.lower(), envelope.signed_at
         author = key, parsed.record.subject.agent_id, envelope.environment
-        if self.checks_signatures and not is_signed(
-            bytes.fromhex(key), parsed.message, bytes.fromhex(envelope.signature)
-        ):
+        if is_forged:
             faults.append(("bad_signature", signature_failure(key)))
         over = checked or self.delegations.get(key)
         if over is None:
@@ -196,7 +219,7 @@ def _check_content(
     record: Record,
     content: bytes | Hidden | None,
     key: ContentKey | None,
-) -> tuple[ContentState, tuple[str, str] | None]:
+) -> tuple[ContentState, _Fault | None]:
     signed = record.event
     if isinstance(content, bytes):
         if len(content) == signed.content_length and sha256(content) == signed.content_hash:

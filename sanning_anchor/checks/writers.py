@@ -16,6 +16,8 @@ from sanning_anchor.formats.times import shifted
 from sanning_anchor.plugins.protocols import BatchRef, Selection
 
 _UNLEASED_WORK_SECONDS = 3600
+_CLOSING_SECONDS = 300
+"""For how long after a writer has closed its links are left to the next pass, if there is one."""
 
 
 class SeenBatch(NamedTuple):
@@ -92,9 +94,12 @@ class Writer(msgspec.Struct, omit_defaults=True):
 class Writers:
     """Takes links first, then each writer's batches in order."""
 
-    def __init__(self, period: Selection, now: str, findings: Findings) -> None:
+    def __init__(
+        self, period: Selection, now: str, findings: Findings, has_next_pass: bool
+    ) -> None:
         self._period = period
         self._now = now
+        self._closing_since = shifted(now, -_CLOSING_SECONDS) if has_next_pass else now
         self._findings = findings
         self._vouched_agents: set[str] = set()
         self._vouched_at = ""
@@ -192,8 +197,9 @@ class Writers:
     def is_at_work(self, writer: Writer) -> bool:
         """Whether it may still add batches or links."""
         if writer.closed:
-            # It closed while this verification ran, so its closing head may not have been seen.
-            return writer.newest >= self._now and not (writer.has_claim and writer.has_closing_head)
+            # It has only just closed, so its last links may be on their way.
+            has_its_links = writer.has_claim and writer.has_closing_head
+            return writer.newest >= self._closing_since and not has_its_links
         return not writer.has_ended and self._now <= writer.works_until
 
     def excuse_only_as_of(self, heads: list[CheckedCheckpoint]) -> None:

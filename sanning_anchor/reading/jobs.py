@@ -1,12 +1,14 @@
 """Cuts the reading of a trail into tasks that can run on their own."""
 
+import pickle
+import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor.checks.part import Part
-from sanning_anchor.formats.label import is_format_2, reach_of
+from sanning_anchor.formats.label import reach_of
 from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
 from sanning_anchor.reading.sources import Address, Source
 
@@ -34,42 +36,51 @@ class Job(NamedTuple):
 
 
 class Tasks:
-    """Takes jobs in writing order. Each task starts with the lead-in that it needs."""
+    """Takes jobs in writing order, and gives each task the lead-in that it needs."""
 
     def __init__(self, jobs: Iterable[Job]) -> None:
         self._jobs = iter(jobs)
-        self._earlier: list[BatchRef] = []
-        """The batches of the current writer that came before."""
+        # Any earlier batch of a writer may be needed, and it can have too many to keep in memory.
+        self._earlier = sqlite3.connect("", check_same_thread=False)
+        self._earlier.execute("create table refs (writer, number, ref)")
+        self._earlier.execute("create index in_order on refs (writer, number)")
         self.taken = 0
+
+    def close(self) -> None:
+        self._earlier.close()
 
     def take(self, size: int) -> list[Job]:
         """The next task, of `size` jobs, or more where a long lead-in would be wasted on so few."""
         task: list[Job] = []
-        lead_in: list[Job] = []
-        work, start, first = 0, 0, len(self._earlier)
+        lead_ins: dict[str, range] = {}
         for job in self._jobs:
             self.taken += 1
-            ref = job.address
-            if isinstance(ref, BatchRef):
-                earlier = self._earlier
-                if earlier and earlier[-1].writer != ref.writer:
-                    task[start:start], lead_in = lead_in[::-1], []
-                    earlier.clear()
-                    start, first = len(task), 0
-                if job.purpose != "check" and len(task) == start:
-                    first = len(earlier) + 1
-                while job.reach and first and earlier[first - 1].number >= ref.number - job.reach:
-                    first -= 1
-                    lead_in.append(Job(earlier[first], "lead_in"))
-                if ref.label is None or is_format_2(ref.label):
-                    earlier.append(ref)
+            ref, lead_in = job.address, range(0)
+            if isinstance(ref, BatchRef) and ref.writer:
+                row = ref.writer, ref.number, pickle.dumps(ref)
+                self._earlier.execute("insert into refs values (?, ?, ?)", row)
+                if job.purpose == "check":
+                    so_far = lead_ins.get(ref.writer, range(ref.number, ref.number))
+                    start = min(so_far.start, max(ref.number - job.reach, 0))
+                    lead_in = lead_ins[ref.writer] = range(start, so_far.stop)
             if job.purpose != "lead_in":
                 task.append(job)
-                work += 1
-            if work >= max(size, _WORK_FOR_EACH_LEAD_IN * len(lead_in)):
+            if len(task) >= max(size, _WORK_FOR_EACH_LEAD_IN * len(lead_in)):
                 break
-        task[start:start] = lead_in[::-1]
-        return task
+        return list(self._with_lead_ins(task, lead_ins))
+
+    def _with_lead_ins(self, task: list[Job], lead_ins: dict[str, range]) -> Iterator[Job]:
+        """Puts the batches with these numbers before their writer's first job."""
+        for job in task:
+            ref = job.address
+            if isinstance(ref, BatchRef) and (numbers := lead_ins.pop(ref.writer, None)):
+                rows = self._earlier.execute(
+                    "select ref from refs where writer = ? and number between ? and ? "
+                    "order by number",
+                    (ref.writer, numbers[0], numbers[-1]),
+                )
+                yield from (Job(pickle.loads(earlier), "lead_in") for (earlier,) in rows)
+            yield job
 
 
 def read_parts(

@@ -4,7 +4,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
@@ -64,10 +64,11 @@ class Spread:
 
     def map(self, work: Work[R], jobs: Iterable[Job], total: int) -> Iterator[R]:
         """The result of `work` on each task of `jobs`, in order. `total` is about how many jobs."""
-        for done, result in self._results(work, Tasks(jobs), total):
-            if self.progress:
-                self.progress(min(done, total), total)
-            yield result
+        with closing(Tasks(jobs)) as tasks:
+            for done, result in self._results(work, tasks, total):
+                if self.progress:
+                    self.progress(min(done, total), total)
+                yield result
 
     def _results(self, work: Work[R], tasks: Tasks, total: int) -> Iterator[tuple[int, R]]:
         """Starts here, to learn how much makes a task and whether processes would pay."""

@@ -40,7 +40,7 @@ class Evidence:
         self.outside: list[Follower] = []
         self.resumes: list[Resume] = []
         self.pauses: dict[str, set[str]] = defaultdict(set)
-        self._event_ids = EventIds()
+        self._event_ids = EventIds(scratch)
         self._hashes: dict[str, str] = {}
 
     def add(self, inspection: Inspection) -> None:

@@ -13,7 +13,7 @@ from sanning_anchor.checks.event_ids import EventIds
 from sanning_anchor.checks.findings import Findings
 from sanning_anchor.checks.named_chains import NamedRecord
 from sanning_anchor.checks.part import Parsed, Part
-from sanning_anchor.checks.records import CheckedRecord, RecordRules, parse_entries
+from sanning_anchor.checks.records import CheckedRecord, RecordRules, parse_in_groups
 from sanning_anchor.checks.references import Follower, Resume, follower_of
 from sanning_anchor.checks.runs import Runs
 from sanning_anchor.checks.timestamps import Coverage
@@ -163,13 +163,19 @@ class Inspector:
     def _check_records(
         self, part: Part, checked: CheckedCheckpoint | None, decoder: Decoder, found: Findings
     ) -> Iterator[CheckedRecord]:
-        entries = zip(parse_entries(part, found), self._contents(part, decoder), strict=False)
+        # Every record is marked with these, so one of each kind must do.
+        known = list({each.kind: each for each in found}.values())
+        contents = enumerate(self._contents(part, decoder))
         key_of = self.erasures.look_up(part, checked.checkpoint if checked else None)
-        for position, (parsed, content) in enumerate(entries):
-            if parsed and self._is_wanted(parsed, part):
-                known = list(found) if found else ()
-                key = key_of(position, parsed, content)
-                yield self.rules.check(part, position, parsed, content, checked, known, key)
+        for group in parse_in_groups(part, found):
+            wanted = [each if each and self._is_wanted(each, part) else None for each in group]
+            forged = [each is not None and self.rules.is_forged(each) for each in wanted]
+            for parsed, is_forged, (at, content) in zip(wanted, forged, contents, strict=False):
+                if parsed:
+                    key = key_of(at, parsed, content)
+                    yield self.rules.check(
+                        part, at, parsed, is_forged, content, checked, known, key
+                    )
 
     def _is_wanted(self, parsed: Parsed, part: Part) -> bool:
         selection, record, time = self.selection, parsed.record, parsed.envelope.signed_at

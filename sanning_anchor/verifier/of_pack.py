@@ -31,7 +31,7 @@ def examine_pack(source: PackSource, stream: Stream) -> Scope:
     for problem in source.problems:
         evidence.findings.add("damaged", f"bundle.json: {problem}")
     scope = Scope(needs_checkpoints=not request.names_its_runs, is_pack=True)
-    start = request.selection.start
+    start, start_is_declared = request.selection.start, False
     if body.declaration is not None:
         declared = check_declaration(
             body.declaration, _all_records(source), request.trust, evidence.findings
@@ -41,6 +41,7 @@ def examine_pack(source: PackSource, stream: Stream) -> Scope:
             scope.covers = DECLARED_PACK.format(selection or "the whole store")
             scope.limits += (WHEN_MADE + each for each in declared.limits)
             start = start or declared.selection.get("start")
+            start_is_declared = declared.complete and start == declared.selection.get("start", "")
 
     stream.keeps_checkpoints = True
     stamps, chosen = list(source.find(Selection())), None
@@ -64,7 +65,7 @@ def examine_pack(source: PackSource, stream: Stream) -> Scope:
     }
 
     def earlier_start(writer: str | None) -> EarlierStart:
-        if writer in reach_back:
+        if start_is_declared or writer in reach_back:
             return "allowed"
         return "unproven" if body.period_start or (start and writer is None) else "removed"
 

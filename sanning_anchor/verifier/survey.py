@@ -45,7 +45,7 @@ class Survey:
         self.stores = stores
         self.listing = listing
         self.now = now()
-        self.writers = Writers(request.selection, self.now, evidence.findings)
+        self.writers = Writers(self._period, self.now, evidence.findings, request.state is not None)
         self.followed: list[Writer] = []
         """The writers whose batches are to be followed to their end."""
         self.claims: dict[tuple[str, str], ClaimChain] = {}

@@ -282,3 +282,12 @@ def test_a_state_file_serves_one_selection_and_replaces_nothing_else(store, stat
         with pytest.raises(UsageError, match=r"not a state file|something else"):
             verify(store, KEY, state=state)
         assert state.read_text() == other
+
+
+def test_a_closing_head_that_is_on_its_way_is_left_to_the_next_pass(tmp_path):
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        whole_run(anchorer)
+    del store.objects.data[keys_of(store, "/heads/")[-1]]
+    assert judged(store, state=tmp_path / "state") == VERIFIED
+    with clock_at(time.time() + 600):
+        assert judged(store, state=tmp_path / "state") == ("incomplete", {"missing_link"})

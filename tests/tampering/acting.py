@@ -123,6 +123,7 @@ def ask(trail, keys, question, scratch):
         if command == "table":
             result = api.table(trail, out := Path(scratch, "rows.jsonl"), keys, filters, **options)
             return result.verdict, sorted(out.read_text().splitlines())
+        options["signer"] = question["signer"] and signer_of(question["signer"])
         result = api.bundle(trail, Path(scratch, "pack.zip"), filters, keys=keys, **options)
         return result.verdict, [result.records, result.runs]
     except api.DamagedError:

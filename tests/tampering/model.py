@@ -13,15 +13,15 @@ from sanning_anchor.testing.memory import MemoryObjects
 from tests.audit.scenes import clone
 from tests.tampering import acting
 from tests.tampering.edits import tamper, tamper_with_keys
-from tests.tampering.history import CASES, DAY, KEYS_OF, TOOLS, iso, nightly
+from tests.tampering.history import CASES, DAY, KEYS_OF, OPERATOR, TOOLS, iso, nightly
 
 COMMANDS = ("verify", "verify", "verify", "runs", "runs", "show", "check", "bundle", "table")
 
 
-def in_memory(history):
-    """One store with all that the history wrote, so that an edit can reach any of it."""
+def in_memory(*folders):
+    """One store with all that is in these folders, so that an edit can reach any of it."""
     store = MemoryStore()
-    for folder in filter(None, (history.chain_store, history.store)):
+    for folder in filter(None, folders):
         for path in folder.rglob("*"):
             if path.is_file():
                 store.objects.data[path.relative_to(folder).as_posix()] = path.read_bytes()
@@ -112,13 +112,17 @@ def question_about(history, chance, heads, commands=COMMANDS):
         question["options"]["expect"] = heads
     if history.is_encrypted and (command == "bundle" or chance.random() < 0.7):
         question["options"]["key_store"] = None
+    # Only a declaration can show that a run began in a writer that has expired.
+    question["signer"] = OPERATOR if history.expired_before else None
     question["lacks_chain_store"] = history.has_chain_store and chance.random() < 0.15
     return question
 
 
 def _is_named_by_the_threat_model(honest, tampered, links, question):
-    """Whether the newest writer was removed with its claim, one still at work was cut short, or an
-    erasure was removed where there is no key store to show it. `links` has the links now.
+    """Whether the threat model says that this goes unnoticed. `links` has the links now.
+
+    That is: an erasure was removed and there is no key store to show it; the newest writer was
+    removed with its claim; one with no claim was removed; or one still at work was cut short.
     """
     before, after = honest.objects.data, links.objects.data
     if "key_store" not in question["options"] and any(
@@ -127,11 +131,17 @@ def _is_named_by_the_threat_model(honest, tampered, links, question):
         return True
     if "expect" in question["options"]:
         return False
-    last_claims = {}
+    last_claims, claimed = {}, set()
     for key in sorted(key for key in before if b'"kind":"claim"' in before[key][:2000]):
         claim = json.loads(before[key])["body"]
         last_claims[key.split("/")[1], "lease" in claim] = key
+        claimed.add(claim["writer"])
     if any(key not in after for key in last_claims.values()):
+        return True
+    writers, left = (
+        {ref.writer for ref in each.find(api.Selection())} for each in (honest, tampered)
+    )
+    if writers - left - claimed:
         return True
     at_work = {ref.writer: [] for ref in honest.find(api.Selection(start=iso(time.time())))}
     for ref in honest.find(api.Selection()):
@@ -157,7 +167,7 @@ def _expired(honest, tampered, question):
 
 def violations(history, seed, ask=acting.ask, commands=COMMANDS, questions=10, forgeries=6):
     """Yields each answer that breaks a promise."""
-    chance, honest = random.Random(seed), in_memory(history)
+    chance, honest = random.Random(seed), in_memory(history.chain_store, history.store)
     heads = api.heads(honest) if any(honest.find(api.Selection())) else None
     asked = [question_about(history, chance, heads, commands) for _ in range(questions)]
     if ask is acting.ask:
@@ -210,7 +220,8 @@ def violations(history, seed, ask=acting.ask, commands=COMMANDS, questions=10, f
 
 def _fault_of_honest(history, question, verdict, shown, is_ours=True):
     """What is wrong with an answer about a store that nobody tampered with."""
-    flaws = history.flaws - ({"at work"} if "state" in question["options"] else set())
+    waits = "state" in question["options"] and not history.has_jumped
+    flaws = history.flaws - ({"at work"} if waits else set())
     if verdict == "failed" and not (question["command"] == "check" and not shown):
         return "an honest history failed"
     if verdict == "incomplete" and is_ours and not (flaws or question.get("lacks_chain_store")):

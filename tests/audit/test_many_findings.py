@@ -1,0 +1,25 @@
+"""A trail with a great many faults gets its verdict as quickly as a sound one."""
+
+from sanning_anchor.checks.findings import MAX_PER_KIND
+from sanning_anchor.testing import MemoryStore
+from sanning_anchor.verifier.examination import examine
+from sanning_anchor.verifier.filters import EVERYTHING
+from sanning_anchor.verifier.request import Request
+from tests.audit.forging import batches_of, rewrite
+from tests.audit.scenes import Run
+from tests.support.trail import KEY, anchorer_on
+
+
+def test_a_record_is_not_marked_with_every_finding_of_its_batch():
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        run = Run(anchorer).end()
+    key, batch = batches_of(store, run.id)[0]
+    sound = batch.entries[0]
+    entries = [sound._replace(record=b"{}")] * (MAX_PER_KIND + 1) + [sound] * 3
+    rewrite(store, key, batch, entries=entries)
+    records = []
+    examined = examine(store, Request.to_verify(KEY, EVERYTHING), list, records.extend)
+    assert [[each.kind for each in record.findings] for record in records[:3]] == [["altered"]] * 3
+    assert (
+        sum(each.kind == "damaged" for each in examined.verification.findings) == MAX_PER_KIND + 1
+    )
