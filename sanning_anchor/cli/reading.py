@@ -74,7 +74,7 @@ def _with_contents(shown: "ShownRun") -> dict[str, Any]:
         return "null" if content is None else on_one_line(as_json_value(content))
 
     members, story = shown.as_json(), shown.story
-    steps = [*(step for run in story.runs for step in run.steps), *(r.step for r in story.loose)]
+    steps = [step for each in (*story.runs, *story.loose) for step in each.steps]
     printed = [*(step for run in members["runs"] for step in run["steps"]), *members["loose"]]
     for step, of_step in zip(steps, printed, strict=True):
         for record, of_record in zip(step.records, of_step["records"], strict=True):

@@ -34,7 +34,6 @@ _WHY_NO_CONTENT = {
     "key_missing": "not readable, as a key is gone and no erasure explains that",
     "withheld": "withheld",
 }
-_DECISIONS = {"responded": "answered in place of"}
 
 
 def ending_of(run: RunSummary) -> str:
@@ -88,10 +87,9 @@ def _heading(step: Step) -> Line:
 
 
 def _decision(decided: Decided) -> Line:
-    verb = _DECISIONS.get(decided.decision, decided.decision)
     call = f" (call {decided.call_id})" if decided.call_id else ""
     actor = decided.actor or "an unnamed actor"
-    return f"decision: {actor} {verb} {decided.tool or 'it'}{call}", "magenta"
+    return f"decision: {actor} {decided.verb} {decided.tool or 'it'}{call}", "magenta"
 
 
 def _file(file: StepFile) -> Line:

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -57,14 +58,23 @@ def _json_pieces(value: object) -> Iterator[str]:
         yield json.dumps(value)
 
 
-def print_table(rows: Sequence[Mapping[str, str]]) -> None:
-    """Each row has its cells by heading. A column that is empty throughout is left out."""
-    header = [name for name in rows[0] if any(row[name] for row in rows)]
-    cells = [header, *([printable(row[name]) for name in header] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    say(lines[0], bold=True)
-    click.echo("\n".join(lines[1:]))
+def print_table(items: Sequence[Any], cells_of: Callable[[Any], Mapping[str, str]] = dict) -> None:
+    """`cells_of` gives an item's cells by heading. A column that is always empty is left out.
+
+    It is called twice for each item, so that a long table is never in memory.
+    """
+    widths: dict[str, int] = defaultdict(int)
+    for cells in map(cells_of, items):
+        for name, cell in cells.items():
+            widths[name] = max(widths[name], len(printable(cell)), len(name) if cell else 0)
+
+    def line(cells: Mapping[str, str]) -> str:
+        padded = (printable(cells[name]).ljust(width) for name, width in widths.items() if width)
+        return "  ".join(padded).rstrip()
+
+    say(line({name: name for name in widths}), bold=True)
+    for item in items:
+        click.echo(line(cells_of(item)))
 
 
 def labelled(**values: str | None) -> list[str]:

@@ -60,7 +60,7 @@ def _cells(run: RunSummary, has_verdict: bool) -> dict[str, str]:
 
 def print_runs(found: RunList) -> None:
     if found.runs:
-        print_table([_cells(run, found.verification is not None) for run in found.runs])
+        print_table(found.runs, lambda run: _cells(run, found.verification is not None))
     else:
         say("No run matches.")
     _print_standing(found)

@@ -34,17 +34,9 @@ _TYPES = {
 _SCHEMA = pa.schema(_fields(StepRow, _TYPES | dict.fromkeys(CONTENT_COLUMNS, pa.json_())))
 
 
-def _moment(time: str | None) -> datetime | None:
-    """A forged record may have a 13th month."""
-    try:
-        return datetime.fromisoformat(time) if time else None
-    except ValueError:
-        return None
-
-
 def _column(name: str, values: tuple[Any, ...]) -> Any:
     if name in ("start", "end"):
-        return list(map(_moment, values))
+        return [time and datetime.fromisoformat(time) for time in values]
     return msgspec.to_builtins(values) if name in ("decisions", "files") else values
 
 

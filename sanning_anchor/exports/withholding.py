@@ -6,16 +6,10 @@ from collections.abc import Iterable
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.steps import event_of
+from sanning_anchor.query.step import kind_of
 
 KINDS = ("chain", "model", "tool", "retriever", "file", "record")
 
-_KIND_OF_WORD = {
-    "chat": "model",
-    "llm": "model",
-    "tool": "tool",
-    "retriever": "retriever",
-    "artifact": "file",
-}
 _EVENT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -36,8 +30,8 @@ class Withholding:
     def covers(self, checked: CheckedRecord) -> bool:
         event_id = checked.envelope.event_id
         self._not_found.discard(event_id)
-        word = (event_of(checked.record) or "").partition("_")[0]
-        kind = _KIND_OF_WORD.get(word, "chain") if checked.linkage else "record"
+        is_file = checked.linkage and (event_of(checked.record) or "").startswith("artifact")
+        kind = "file" if is_file else kind_of(checked)
         return not self._wanted.isdisjoint(("all", kind, event_id))
 
     def require_all_found(self) -> None:

@@ -58,7 +58,7 @@ class RunList(Answer):
 def _gather(
     scratch: Scratch | None, records: Iterable[CheckedRecord]
 ) -> tuple[Gathering, ContentPlaces]:
-    gathering, contents = Gathering(), scratch and KeptContents(scratch)
+    gathering, contents = Gathering(), KeptContents(scratch) if scratch else None
     for checked in records:
         gathering.add(checked)
         if contents:
@@ -197,9 +197,8 @@ def show(
     findings, verification = _standing(request, examined)
     if not (story.runs or story.loose or verification):
         raise DamagedError(f"{nothing}, but {findings[0].message}")
-    return ShownRun(
-        findings, verification, story, filters, scratch and KeptContents(scratch, places)
-    )
+    kept = KeptContents(scratch, places) if scratch else None
+    return ShownRun(findings, verification, story, filters, kept)
 
 
 def _narrowed(filters: Filters, **given: Any) -> Filters:

@@ -40,6 +40,11 @@ class Members(msgspec.Struct):
         names = self.inputs, self.messages, self.prompts, self.query, self.input
         return next(filter(None, map(json_of, names)), None)
 
+    @property
+    def result(self) -> bytes | None:
+        """What the step returned, or what its pause or hand-over carried."""
+        return json_of(self.outputs) or json_of(self.carried)
+
 
 _NO_MEMBERS = Members()
 _decode_members = msgspec.json.Decoder(Members).decode
@@ -81,7 +86,10 @@ def as_read(checked: CheckedRecord) -> Record:
 
 
 def pauses_in_format_1(checked: CheckedRecord, record: Record) -> bool:
-    """Format 1 signed the root as failed with `LEFT_A_STREAM` if its caller stopped at a pause."""
+    """Whether only its content showed this record to be a pause. `record` is `as_read(checked)`.
+
+    If the caller left the stream there, format 1 signed the root as failed with `LEFT_A_STREAM`.
+    """
     return record is not checked.record and record.text("flow", "kind") == "paused"
 
 

@@ -4,6 +4,8 @@ A run's verdict is known only once the whole trail is read. Rows wait for it in 
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -12,6 +14,9 @@ import msgspec
 from sanning_anchor.checks.chains import Fragment
 from sanning_anchor.checks.findings import Verdict, worst
 from sanning_anchor.checks.records import CheckedRecord
+from sanning_anchor.errors import NoMatchError
+from sanning_anchor.plugins.protocols import Selection
+from sanning_anchor.query.again import for_runs
 from sanning_anchor.query.by_run import ByRun
 from sanning_anchor.query.json_text import as_json_value, as_python
 from sanning_anchor.query.record_facts import (
@@ -27,6 +32,7 @@ from sanning_anchor.query.verdicts import Verdicts
 from sanning_anchor.storage.opening import StoreLike
 from sanning_anchor.verifier.examination import examine
 from sanning_anchor.verifier.filters import EVERYTHING, Filters
+from sanning_anchor.verifier.inspection import Digest
 from sanning_anchor.verifier.request import Keys, Options, Request
 
 CONTENT_COLUMNS = ("inputs", "outputs", "metadata")
@@ -108,8 +114,7 @@ class _Unfinished(msgspec.Struct, gc=False):
         elif with_contents and step.start:
             contents = {"inputs": members.given, "metadata": json_of(members.metadata)}
         elif with_contents and step.end:
-            outputs = json_of(members.outputs) or json_of(members.carried)
-            contents = {"inputs": json_of(members.inputs), "outputs": outputs}
+            contents = {"inputs": json_of(members.inputs), "outputs": members.result}
         present = {name: data for name, data in contents.items() if data}
         return cls(step, checked.run_id, {**present}, pauses_in_format_1(checked, record))
 
@@ -233,26 +238,64 @@ def _digest(scratch: Scratch, with_contents: bool, records: Iterable[CheckedReco
     return rows
 
 
+def _digest_the_rest(
+    digest: Digest, end: str, seen: frozenset[str], records: Iterable[CheckedRecord]
+) -> Any:
+    """Digests the records after a period's `end`, but for those that were `seen` already."""
+    return digest(
+        each
+        for each in records
+        if each.envelope.signed_at > end and each.envelope.event_id not in seen
+    )
+
+
 class CheckedRows:
-    """Examines a trail at construction. `chunks` then gives its rows, with contents as JSON."""
+    """Examines a trail at construction. `chunks` then gives its rows, with contents as JSON.
+
+    With only a period, a step is a row of the one period in which it starts, and is whole there.
+    """
 
     def __init__(self, trail: StoreLike, request: Request, with_contents: bool) -> None:
         self._scratch = Scratch()
-        # Whole batches are checked, so they bring records from just outside the period.
-        self._period = None if request.needs_search else request.selection
-        rows, digest = _Rows(self._scratch), partial(_digest, self._scratch, with_contents)
-        self.verification = examine(trail, request, digest, rows.merge).verification
-        for steps in rows.by_run.runs():
-            rows.finish(steps.by_id.values())
-        rows.end_chunk()
-        self._places = rows.chunks
+        is_period = request.has_period and not request.needs_search
+        self._period = request.selection if is_period else None
+        self._rows, digest = _Rows(self._scratch), partial(_digest, self._scratch, with_contents)
+        self.verification = examine(trail, request, digest, self._rows.merge).verification
+        if self._period and self._period.end:
+            self._read_later_ends(trail, request, digest, self._period.end)
+        for steps in self._rows.by_run.runs():
+            self._rows.finish(steps.by_id.values())
+        self._rows.end_chunk()
+
+    def _read_later_ends(
+        self, trail: StoreLike, request: Request, digest: Digest, end: str
+    ) -> None:
+        """Reads on, in the runs that the period cuts. What fails there fails the verdict too."""
+        verdicts, starts, seen = Verdicts(self.verification), {}, set()
+        for fragment in self._rows.by_run.chains.fragments:
+            seen.update(fragment.event_ids)
+            is_cut = not any(
+                f.kind == "run_not_closed" for f in verdicts.about_run(fragment.run_id)
+            )
+            for each in fragment.kept.by_id.values():
+                if is_cut and each.step.start and each.step.start <= end:
+                    starts[fragment.run_id] = each.step.start
+        if not starts:
+            return
+        later = for_runs(request, frozenset(starts), min(starts.values()), end)
+        the_rest = partial(_digest_the_rest, digest, end, frozenset(seen))
+        with suppress(NoMatchError):
+            found = examine(trail, later, the_rest, self._rows.merge).verification.findings
+            failures = [f for f in found if f.verdict == "failed" and f.run_id in starts]
+            findings = list(dict.fromkeys((*self.verification.findings, *failures)))
+            self.verification = replace(self.verification, findings=findings)
 
     def chunks(self) -> Iterator[list[StepRow]]:
-        verdicts, period = Verdicts(self.verification), self._period
-        for place in self._places:
+        verdicts = Verdicts(self.verification)
+        for place in self._rows.chunks:
             rows = _decode(self._scratch.get(place))
-            if period and (period.start or period.end):
-                rows = [row for row in rows if period.overlaps(*_span(row))]
+            if self._period:
+                rows = [row for row in rows if _is_of(self._period, row, verdicts)]
             for row in rows:
                 verdict = verdicts.of(row.run_id, row.event_id)
                 if verdict != row.verdict:
@@ -263,8 +306,13 @@ class CheckedRows:
         self._scratch.close()
 
 
-def _span(row: StepRow) -> tuple[str, str]:
-    return row.start or row.end or "", row.end or row.start or ""
+def _is_of(period: Selection, row: StepRow, verdicts: Verdicts) -> bool:
+    """Whole batches are checked, so they bring records from just outside the period."""
+    if row.start:
+        return period.overlaps(row.start, row.start)
+    # In a run with no finding, a step can lack its start only because that lies before the period.
+    has_findings = row.run_id is not None and verdicts.about_run(row.run_id)
+    return bool(has_findings) and (row.end is None or period.overlaps(row.end, row.end))
 
 
 class Steps(Iterator[StepRow]):

@@ -18,6 +18,7 @@ from sanning_anchor.query.record_facts import (
     status_of,
 )
 from sanning_anchor.query.times import seconds_between
+from sanning_anchor.query.verdicts import Verdicts
 
 Kind = Literal["chain", "model", "tool", "retriever", "record", "absence"]
 """`record` is a loose record. `absence` stands where records of a run are not there."""
@@ -31,6 +32,12 @@ _KINDS: dict[str, Kind] = {
 _MAX_ERROR_TEXT = 4000
 _FIRST_KNOWN = ("name", "parent_id", "start", "call_id", "provider", "follows", "given")
 _OF_THE_END = ("end", "status", "error", "target", "result", "cached", "hosted_tools")
+
+
+def kind_of(checked: CheckedRecord) -> Kind:
+    """The kind of step that this record tells of."""
+    word = (event_of(checked.record) or "").partition("_")[0]
+    return _KINDS.get(word, "chain") if checked.linkage else "record"
 
 
 class RecordRef(msgspec.Struct, gc=False):
@@ -92,6 +99,11 @@ class Decided(msgspec.Struct, frozen=True, gc=False):
     call_id: str | None
     actor: str | None
 
+    @property
+    def verb(self) -> str:
+        """The decision, in words that fit "J. Doe … the call of pay"."""
+        return "answered in place of" if self.decision == "responded" else self.decision
+
 
 class Step(msgspec.Struct, gc=False):
     """What is not known is None."""
@@ -150,7 +162,7 @@ class Step(msgspec.Struct, gc=False):
         linkage, context, time = checked.linkage, record.context, checked.envelope.signed_at
         event = event_of(record) or ""
         step = cls(
-            _KINDS.get(event.partition("_")[0], "chain") if linkage else "record",
+            kind_of(checked),
             agent_id=record.subject.agent_id,
             environment=checked.envelope.environment,
             case_id=context.case_id,
@@ -230,6 +242,12 @@ class Step(msgspec.Struct, gc=False):
             if self.kind == "model":
                 self.model = later.model or self.model
                 self._take_usage(later)
+
+    def add_findings(self, verdicts: Verdicts) -> None:
+        """Gives its records the findings that only a comparison with other records could make."""
+        for ref in self.records:
+            if more := verdicts.about_record(ref.event_id):
+                ref.findings = tuple(dict.fromkeys((*ref.findings, *more)))
 
     def take_leaving_as_pause(self) -> None:
         """For the root of a run that `pauses_in_format_1`."""

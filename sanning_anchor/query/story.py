@@ -4,7 +4,6 @@ The terminal and the report draw it. It holds no contents, only a glance at each
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,14 +11,14 @@ from typing import Any, Literal
 import msgspec
 
 from sanning_anchor.checks.erasures import CheckedErasure
-from sanning_anchor.checks.findings import Finding, Verdict, worst
+from sanning_anchor.checks.findings import Finding, Verdict
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.reference import Reference
 from sanning_anchor.formats.steps import pauses_of, resumes_of
 from sanning_anchor.query.by_run import ByRun
 from sanning_anchor.query.glance import glance_at
-from sanning_anchor.query.record_facts import as_read, json_of, members_of
+from sanning_anchor.query.record_facts import as_read, members_of
 from sanning_anchor.query.step import Step
 from sanning_anchor.query.summary import RunSummary, Totals, judge, wholly_lost
 from sanning_anchor.query.tree import as_tree
@@ -44,15 +43,14 @@ class Origin:
 
 
 @dataclass(eq=False)
-class Run:
-    """One run. Another may have the same `run_id`, but never the same `key`."""
+class Told:
+    """What a story has of a run, and alike of a loose record."""
 
     summary: RunSummary
     steps: list[Step]
     """Depth first, the folded ones too. The root's `given` was asked, and its `result` answered."""
-    origins: list[Origin] = field(default_factory=list)
-    resumed_by: list["Run"] = field(default_factory=list, repr=False)
     erasure: CheckedErasure | None = None
+    origins: list[Origin] = field(default_factory=list)
 
     @property
     def key(self) -> str:
@@ -64,40 +62,40 @@ class Run:
     def start(self) -> str:
         return self.summary.start
 
+    @property
+    def verdict(self) -> Verdict:
+        return self.summary.verdict
+
+    def _remarks_json(self) -> dict[str, Any]:
+        names = "time", "reason", "public_key", "done"
+        erasure = self.erasure and {name: getattr(self.erasure, name) for name in names}
+        return {"origins": msgspec.to_builtins(self.origins), "erasure": erasure}
+
+
+@dataclass(eq=False)
+class Run(Told):
+    """One run. Another may have the same `run_id`, but never the same `key`."""
+
+    resumed_by: list["Run"] = field(default_factory=list, repr=False)
+
     def as_json(self) -> dict[str, Any]:
         return {
             **self.summary.as_json(),
-            "origins": msgspec.to_builtins(self.origins),
+            **self._remarks_json(),
             "resumed_by": [run.summary.run_id for run in self.resumed_by],
-            "erasure": _erasure_json(self.erasure),
             "steps": [step.as_json() for step in self.steps],
         }
 
 
-@dataclass(eq=False)
-class LooseRecord:
+class LooseRecord(Told):
     """A record that belongs to no run, as `anchor()` makes it."""
 
-    step: Step
-    erasure: CheckedErasure | None = None
-    origins: list[Origin] = field(default_factory=list)
-    verdict: Verdict = "verified"
-
     @property
-    def key(self) -> str:
-        return self.step.records[0].event_id
-
-    @property
-    def start(self) -> str:
-        return self.step.records[0].time
+    def step(self) -> Step:
+        return self.steps[0]
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            **self.step.as_json(),
-            "verdict": self.verdict,
-            "origins": msgspec.to_builtins(self.origins),
-            "erasure": _erasure_json(self.erasure),
-        }
+        return {**self.step.as_json(), "verdict": self.verdict, **self._remarks_json()}
 
 
 @dataclass(frozen=True)
@@ -128,7 +126,7 @@ class _RunSoFar:
         step = Step.of(checked, record, members)
         if step.start and (given := members.given):
             step.given = glance_at(given, is_arguments=step.kind == "tool")
-        if step.end and (result := json_of(members.outputs) or json_of(members.carried)):
+        if step.end and (result := members.result):
             # The state after a review may still hold the call as it was proposed.
             step.result = None if step.decisions and not step.is_of_own_code else glance_at(result)
         self._add_step(step)
@@ -150,11 +148,6 @@ class _RunSoFar:
         self.erasure = self.erasure or later.erasure
 
 
-def _erasure_json(erasure: CheckedErasure | None) -> dict[str, Any] | None:
-    names = "time", "reason", "public_key", "done"
-    return None if erasure is None else {name: getattr(erasure, name) for name in names}
-
-
 class Gathering:
     """Gathers checked records into a story. Can be pickled, and merged in any order."""
 
@@ -162,21 +155,13 @@ class Gathering:
         self._by_run = ByRun(_RunSoFar)
         self._loose: list[LooseRecord] = []
 
-    @classmethod
-    def of(cls, records: Iterable[CheckedRecord]) -> "Gathering":
-        """A digest for `examine`, whose results `merge` takes."""
-        gathering = cls()
-        for checked in records:
-            gathering.add(checked)
-        return gathering
-
     def add(self, checked: CheckedRecord) -> None:
         if checked.linkage:
             self._by_run.place(checked).kept.add(checked)
             return
         step = Step.of(checked, checked.record, members_of(checked))
         step.given = glance_at(checked.content, is_step=False) if checked.content else None
-        self._loose.append(LooseRecord(step, checked.erasure))
+        self._loose.append(LooseRecord(RunSummary.of_loose(checked), [step], checked.erasure))
 
     def merge(self, other: "Gathering") -> None:
         self._by_run.merge(other._by_run)
@@ -184,27 +169,22 @@ class Gathering:
 
     def story(self, examined: Examination) -> Story:
         """Call it once, after the last record."""
-        verification = examined.verification
+        verification, verdicts = examined.verification, Verdicts(examined.verification)
         gathered = {
             Run(each.totals.summary(), [], erasure=each.erasure): each
             for each in self._by_run.runs()
         }
         for summary in wholly_lost(examined, (run.summary for run in gathered)):
             gathered[Run(summary, [])] = _RunSoFar()
-        judge((run.summary for run in gathered), examined)
-        steps = [step for each in gathered.values() for step in each.steps.values()]
-        verdicts = Verdicts(verification)
-        for step in (*steps, *(each.step for each in self._loose)):
-            for ref in step.records:
-                ref.findings = tuple(
-                    dict.fromkeys((*ref.findings, *verdicts.about_record(ref.event_id)))
-                )
         for run, each in gathered.items():
+            for step in each.steps.values():
+                step.add_findings(verdicts)
             run.steps = as_tree(run.summary.run_id, each.steps, run.summary.status != "open")
             if run.summary.ending == "paused":
                 run.steps[0].take_leaving_as_pause()
         for loose in self._loose:
-            loose.verdict = worst((verdicts.of(None, loose.key), loose.step.verdict))
+            loose.step.add_findings(verdicts)
+        judge((each.summary for each in (*gathered, *self._loose)), examined)
         doubts = [each for each in verification.findings if each.start or each.end]
         story = Story(
             sorted(gathered, key=lambda run: (run.start, run.key)),
@@ -221,8 +201,8 @@ def _link_followers(story: Story, verification: Verification) -> None:
         ref.event_id: step.name for run in story.runs for step in run.steps for ref in step.records
     }
     outside = {each.follows_event_id for each in verification.outside_references}
-    followers = [(run.origins, step) for run in story.runs for step in run.steps]
-    for origins, step in (*followers, *((each.origins, each.step) for each in story.loose)):
+    told: list[Told] = [*story.runs, *story.loose]
+    for origins, step in ((each.origins, step) for each in told for step in each.steps):
         if step.follows is None:
             continue
         # A malformed reference is a finding already.

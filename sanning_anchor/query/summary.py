@@ -1,7 +1,8 @@
 """A run in one line, added up from its records."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from sys import intern
+from typing import Any, get_args
 
 import msgspec
 
@@ -9,7 +10,7 @@ from sanning_anchor.checks.findings import Finding, Verdict, worst
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.formats import facts
 from sanning_anchor.formats.record import Record
-from sanning_anchor.formats.steps import Linkage, decisions_of, event_of
+from sanning_anchor.formats.steps import Linkage, RunStatus, decisions_of, event_of
 from sanning_anchor.query.by_run import ByRun
 from sanning_anchor.query.record_facts import (
     LEFT_A_STREAM,
@@ -25,10 +26,12 @@ from sanning_anchor.verifier.examination import Examination
 _FIRST_KNOWN = ("run_id", "agent_id", "environment", "case_id", "actor", "thread_id", "name")
 _NOTABLE = frozenset(("flow", "error"))
 _PAUSED = ("unknown", "interrupted")
+_LOOSE = "loose"
+_STATUSES: dict[str | None, str] = {status: status for status in get_args(RunStatus)}
 
 
 class RunSummary(msgspec.Struct, gc=False):
-    """What the records of one run say, and its verdict."""
+    """What the records of one run say, and its verdict. A story has one for a loose record too."""
 
     run_id: str = ""
     agent_id: str = ""
@@ -61,6 +64,30 @@ class RunSummary(msgspec.Struct, gc=False):
     verdict: Verdict = "verified"
     """Never `verified` if no key was given."""
     findings: tuple[Finding, ...] = ()
+
+    @classmethod
+    def of_loose(cls, checked: CheckedRecord) -> "RunSummary":
+        """Its `run_id` is the record's event id."""
+        envelope, record = checked.envelope, checked.record
+        return cls(
+            envelope.event_id,
+            record.subject.agent_id,
+            envelope.environment,
+            record.context.case_id,
+            record.context.actor,
+            name=record.event_type,
+            start=envelope.signed_at,
+            end=envelope.signed_at,
+            status=_LOOSE,
+            records=1,
+            erased=checked.content_state == "erased",
+            verdict=checked.verdict,
+            findings=tuple(checked.findings),
+        )
+
+    @property
+    def is_loose(self) -> bool:
+        return self.status == _LOOSE
 
     @property
     def seconds(self) -> float | None:
@@ -102,9 +129,10 @@ class Totals:
         run, linkage, time = self._run, checked.linkage, checked.envelope.signed_at
         assert linkage is not None
         if not run.records:
-            run.run_id, run.agent_id = linkage.root_run_id, record.subject.agent_id
+            # A long list of runs takes less memory if they share the texts that they repeat.
+            run.run_id, run.agent_id = linkage.root_run_id, intern(record.subject.agent_id)
             run.case_id, run.actor = record.context.case_id, record.context.actor
-            run.environment, run.start = checked.envelope.environment, time
+            run.environment, run.start = intern(checked.envelope.environment), time
         run.records += 1
         self._length = linkage.seq + 1
         if time > run.end:
@@ -125,7 +153,8 @@ class Totals:
         if event == "chain_start" or (event == "chain_end" and _NOTABLE.isdisjoint(metadata)):
             return
         if event == "run_closed":
-            run.status = record.text("closing", "outcome", "observed", "status") or "unknown"
+            signed = record.text("closing", "outcome", "observed", "status")
+            run.status = _STATUSES.get(signed, "unknown")
             run.reason = record.text("closing", "outcome", "observed", "reason")
         elif event == "artifact":
             run.files += 1
@@ -133,16 +162,16 @@ class Totals:
             self._add_end(linkage, event, record)
             self._has_paused |= pauses_in_format_1(checked, record)
         if event.startswith(("llm", "chat")):
-            run.models = _union(run.models, facts.models_of(record))
+            run.models = _names(run.models, *facts.models_of(record))
         elif event.startswith("tool") and (tool := facts.tool_of(record)):
-            run.tools = _union(run.tools, (tool,))
+            run.tools = _names(run.tools, tool)
 
     def _add_end(self, linkage: Linkage, event: str, record: Record) -> None:
         status = status_of(record, event)
         if status == "error":
             self._failed[linkage.run_id] = linkage.parent_run_id
         if event.startswith("llm"):
-            self._run.tools = _union(self._run.tools, facts.hosted_tools_of(record))
+            self._run.tools = _names(self._run.tools, *facts.hosted_tools_of(record))
             self._calls[linkage.run_id] = _ModelCall(
                 *facts.usage_of(record)[:2], status == "error", facts.is_cache_hit(record)
             )
@@ -183,6 +212,10 @@ def _union(known: tuple[Any, ...], more: Sequence[Any]) -> tuple[Any, ...]:
         if each not in known:
             return tuple(dict.fromkeys((*known, *more)))
     return known
+
+
+def _names(known: tuple[str, ...], *more: str) -> tuple[str, ...]:
+    return _union(known, list(map(intern, more)))
 
 
 def _sum(counts: list[tuple[int | None, bool]]) -> int | None:
@@ -242,8 +275,9 @@ def wholly_lost(examined: Examination, present: Iterable[RunSummary]) -> list[Ru
 
 
 def judge(runs: Iterable[RunSummary], examined: Examination) -> None:
-    """Gives each run the findings that name it, and its verdict."""
+    """Gives each run or loose record the findings that name it, and its verdict."""
     verdicts = Verdicts(examined.verification)
     for run in runs:
-        run.findings = _union(run.findings, verdicts.about_run(run.run_id))
+        about = verdicts.about_record if run.is_loose else verdicts.about_run
+        run.findings = _union(run.findings, about(run.run_id))
         run.verdict = worst((verdicts.of(run.run_id), *(each.verdict for each in run.findings)))

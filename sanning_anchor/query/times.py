@@ -1,14 +1,10 @@
 """Lengths of time."""
 
-from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.times import parse_time
 
 
 def seconds_between(start: str | None, end: str | None) -> float | None:
-    try:
-        return (parse_time(end) - parse_time(start)).total_seconds() if start and end else None
-    except DamagedError:
-        return None
+    return (parse_time(end) - parse_time(start)).total_seconds() if start and end else None
 
 
 def duration(seconds: float | None) -> str:

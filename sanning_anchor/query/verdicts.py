@@ -14,6 +14,11 @@ class Verdicts:
         self._verification = verification
         self._by_run: dict[str | None, list[Finding]] = defaultdict(list)
         self._by_event: dict[str | None, list[Finding]] = defaultdict(list)
+        self._failed_runs = {
+            each.run_id
+            for each in verification.findings
+            if each.run_id and each.verdict == "failed"
+        }
         for finding in verification.findings:
             self._by_run[finding.run_id].append(finding)
             # A run that is not whole names the last record that is there, which is sound itself.
@@ -28,7 +33,7 @@ class Verdicts:
 
     def of(self, run_id: str | None, event_id: str = "") -> Verdict:
         """The verdict of a run, or for None of the loose record with this event id."""
-        verdict = self._verification.verdict_of(run_id)
+        verdict = "failed" if run_id in self._failed_runs else self._verification.verdict_of(run_id)
         if findings := self.about_record(event_id):
             return worst((verdict, *(each.verdict for each in findings)))
         return verdict

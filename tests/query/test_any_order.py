@@ -19,9 +19,16 @@ from tests.support.faults import FaultyStore
 from tests.support.trail import KEY, anchorer_on
 
 
+def digested(kind, records):
+    digest = kind()
+    for checked in records:
+        digest.add(checked)
+    return digest
+
+
 def merged(kind, records, dice):
     cuts = [0, *sorted(dice.sample(range(len(records)), dice.randrange(40))), len(records)]
-    parts = [pickle.dumps(kind.of(records[start:end])) for start, end in pairwise(cuts)]
+    parts = [pickle.dumps(digested(kind, records[start:end])) for start, end in pairwise(cuts)]
     dice.shuffle(parts)
     whole = kind()
     for part in parts:
@@ -33,7 +40,7 @@ def merged(kind, records, dice):
 def test_a_story_does_not_depend_on_how_its_records_were_shared_out(claim, seed):
     records, dice = [], random.Random(seed)
     examined = examine(claim.store, Request.to_verify(KEY, Filters()), records.extend)
-    expected = Gathering.of(records).story(examined).runs
+    expected = digested(Gathering, records).story(examined).runs
     told = merged(Gathering, records, dice).story(examined).runs
     assert [run.as_json() for run in told] == [run.as_json() for run in expected]
     assert merged(Summaries, records, dice).runs(examined) == [run.summary for run in expected]

@@ -14,6 +14,8 @@ import pytest
 import zstandard
 
 from sanning_anchor import Filters, UsageError, recording, step, steps, table, verify
+from sanning_anchor.testing import MemoryStore
+from tests.audit.forging import batches_of, rewrite
 from tests.audit.scenes import OTHER_KEY, Run, a_moment
 from tests.query.scene import printed
 from tests.support.agents import prose
@@ -107,6 +109,38 @@ def test_a_period_gives_only_its_own_steps(tmp_path):
         Run(anchorer, "after").tool().end()
     for filters, case in ((Filters(start=moment), "after"), (Filters(end=moment), "before")):
         assert [row.case_id for row in steps(tmp_path, KEY, filters)] == [case] * 2
+
+
+@pytest.fixture
+def across_two_periods():
+    """A run whose second tool starts in one period and ends in the next, some batches later."""
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        run = Run(anchorer, "c").tool("early")
+        spanning = run.start_tool()
+        moment = a_moment()
+        run.tool("same batch").cut().tool("late").cut().end_tool(spanning, "spanning").end()
+    return store, run.id, moment
+
+
+@pytest.mark.parametrize("keys", [(), KEY])
+def test_a_step_is_whole_in_the_period_in_which_it_starts(across_two_periods, keys):
+    store, _, moment = across_two_periods
+    first, second = (list(steps(store, keys, Filters(**{at: moment}))) for at in ("end", "start"))
+    assert {str(row.outputs) for row in second} == {"same batch", "late"}
+    by_id = sorted(first + second, key=lambda row: row.event_id)
+    assert by_id == sorted(steps(store, keys), key=lambda row: row.event_id)
+
+
+def test_an_end_that_was_changed_after_the_period_fails_its_table(across_two_periods):
+    store, run, moment = across_two_periods
+    key, batch = batches_of(store, run)[-1]
+    changed = [
+        e._replace(record=e.record.replace(b"tool_end", b"tool_error")) for e in batch.entries
+    ]
+    rewrite(store, key, batch, entries=changed)
+    rows = steps(store, KEY, Filters(end=moment))
+    assert rows.verification.verdict == "failed"
+    assert [row.verdict for row in rows] == ["failed"] * 3
 
 
 def test_a_file_is_replaced_only_by_its_own_kind(claim, tmp_path, monkeypatch):

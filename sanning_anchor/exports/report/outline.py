@@ -12,9 +12,9 @@ from urllib.parse import quote
 from sanning_anchor.checks.findings import Finding, Verdict, worst
 from sanning_anchor.checks.trust import NEVER
 from sanning_anchor.exports.report.choosing import has_error
-from sanning_anchor.exports.report.passes import LOOSE, Material
+from sanning_anchor.exports.report.passes import Material
 from sanning_anchor.query.step import Step
-from sanning_anchor.query.story import LooseRecord, Run
+from sanning_anchor.query.story import Told
 from sanning_anchor.query.summary import RunSummary
 
 Facets = dict[str, list[str]]
@@ -28,11 +28,14 @@ _OPENED_AT_FIRST = 5
 class Entry:
     """A run or a loose record."""
 
-    item: Run | LooseRecord
-    summary: RunSummary
+    item: Told
     anchor: str
     verdict: Verdict
     facets: Facets
+
+    @property
+    def summary(self) -> RunSummary:
+        return self.item.summary
 
     @property
     def start(self) -> str:
@@ -41,7 +44,7 @@ class Entry:
     @cached_property
     def passing_on(self) -> set[str | None]:
         """The ids of the steps that only passed on the error, pause or hand-over of one inside."""
-        steps = self.item.steps if isinstance(self.item, Run) else []
+        steps = self.item.steps
         endings = {step.run_id: (step.status, step.error, step.target) for step in steps}
         return {
             step.parent_id
@@ -84,10 +87,8 @@ class Outline:
         self.left_out = [(each, self._facets(each)) for each in material.left_out]
         every = [*((each.summary, each.facets) for each in self.entries), *self.left_out]
         self.outcomes = Counter(name for _, facets in every for name in facets["outcome"])
-        self.whole_runs = sum(
-            run.status != LOOSE and not facets["finding"] for run, facets in every
-        )
-        self.runs = sum(run.status != LOOSE for run, _ in every)
+        self.whole_runs = sum(not run.is_loose and not facets["finding"] for run, facets in every)
+        self.runs = sum(not run.is_loose for run, _ in every)
         self.decisions = sum(run.decisions for run, _ in every)
         self.kinds = {kind for _, facets in every for kind in facets["finding"]}
         self.files = [
@@ -102,12 +103,11 @@ class Outline:
         self._places = count()
         self.timeline = self._by_case(story.doubts, material.left_out)
 
-    def _entry(self, item: Run | LooseRecord) -> Entry:
-        steps = item.steps if isinstance(item, Run) else [item.step]
-        summary = item.summary if isinstance(item, Run) else _summary_of(item)
+    def _entry(self, item: Told) -> Entry:
+        steps, summary = item.steps, item.summary
         name = item.key if summary.run_id in self.by_name else summary.run_id
         verdict = worst((self._verdict(summary), *(step.verdict for step in steps)))
-        entry = Entry(item, summary, f"run-{quote(name)}", verdict, self._facets(summary, steps))
+        entry = Entry(item, f"run-{quote(name)}", verdict, self._facets(summary, steps))
         for name in (summary.run_id, *(ref.event_id for step in steps for ref in step.records)):
             self.by_name.setdefault(name, entry)
         return entry
@@ -121,7 +121,7 @@ class Outline:
         kinds = {each.kind for each in run.findings}
         kinds.update(each.kind for step in steps for each in step.findings)
         outcomes = {
-            run.ending: run.status != LOOSE,
+            run.ending: not run.is_loose,
             "error": has_error(run),
             "decision": run.decisions,
             "erased": run.erased,
@@ -167,18 +167,3 @@ class Outline:
             done = due
             if item:
                 yield item
-
-
-def _summary_of(loose: LooseRecord) -> RunSummary:
-    step = loose.step
-    return RunSummary(
-        loose.key,
-        step.agent_id or "",
-        case_id=step.case_id,
-        actor=step.actor,
-        name=step.name,
-        start=loose.start,
-        status=LOOSE,
-        erased=step.records[0].content_state == "erased",
-        findings=tuple(step.findings),
-    )

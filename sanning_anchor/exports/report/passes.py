@@ -12,21 +12,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sanning_anchor.checks.records import CheckedRecord
-from sanning_anchor.errors import NoMatchError, UsageError
+from sanning_anchor.errors import NoMatchError
 from sanning_anchor.exports.report import choosing
 from sanning_anchor.exports.report.contents import Shelf
+from sanning_anchor.query.again import for_runs
 from sanning_anchor.query.story import Gathering, Story
-from sanning_anchor.query.summary import RunSummary, Summaries
-from sanning_anchor.query.verdicts import Verdicts
-from sanning_anchor.reading.spreading import Spread
+from sanning_anchor.query.summary import RunSummary, Summaries, judge
 from sanning_anchor.storage.opening import StoreLike
 from sanning_anchor.verifier.examination import Examination, examine
-from sanning_anchor.verifier.filters import Filters
 from sanning_anchor.verifier.request import Request
 from sanning_anchor.verifier.verification import Verification
-
-LOOSE = "loose"
-"""The `status` of a summary that stands for a loose record."""
 
 _FINGERPRINT_BYTES = 16
 
@@ -99,7 +94,7 @@ class _Survey:
         if checked.linkage:
             self.summaries.add(checked)
         else:
-            self.loose.append(_summary_of_loose(checked))
+            self.loose.append(RunSummary.of_loose(checked))
 
     def merge(self, other: "_Survey") -> None:
         self.summaries.merge(other.summaries)
@@ -115,23 +110,6 @@ class _Survey:
     def fingerprints_of(self, name: str) -> set[bytes]:
         data, size = bytes(self.fingerprints[name]), _FINGERPRINT_BYTES
         return {data[at : at + size] for at in range(0, len(data), size)}
-
-
-def _summary_of_loose(checked: CheckedRecord) -> RunSummary:
-    envelope, record = checked.envelope, checked.record
-    return RunSummary(
-        envelope.event_id,
-        record.subject.agent_id,
-        case_id=record.context.case_id,
-        name=record.event_type,
-        start=envelope.signed_at,
-        end=envelope.signed_at,
-        status=LOOSE,
-        records=1,
-        erased=checked.content_state == "erased",
-        verdict=checked.verdict,
-        findings=tuple(checked.findings),
-    )
 
 
 @dataclass
@@ -157,9 +135,7 @@ class _FirstPass:
 def _read_again(
     trail: StoreLike, request: Request, examined: Examination, survey: _Survey
 ) -> Material:
-    verdicts = Verdicts(examined.verification)
-    for loose in survey.loose:
-        loose.findings += tuple(verdicts.about_record(loose.run_id))
+    judge(survey.loose, examined)
     summaries = [*survey.summaries.runs(examined), *survey.loose]
     # A run that was wholly lost has nothing to read, and the story adds it.
     summaries = [each for each in summaries if each.records]
@@ -200,29 +176,8 @@ def _draw(
                 drawing.add(checked)
 
     if wanted:
-        again = replace(
-            request,
-            filters=_around(wanted, request.filters),
-            extent="runs",
-            run_ids=frozenset(unseen),
-            spread=Spread(request.spread.processes, None, request.spread.progress),
-            expected=None,
-            witness_roots=None,
-            state=None,
-        )
+        start, end = min(each.start for each in wanted), max(each.end for each in wanted)
+        again = for_runs(request, frozenset(unseen), start, end)
         with suppress(NoMatchError):
-            examine(trail, again, draw)
+            examine(trail, replace(again, spread=replace(again.spread, executor=None)), draw)
     return drawing
-
-
-def _around(wanted: list[RunSummary], first: Filters) -> Filters:
-    """The period of these runs, so that the second pass reads no other batch."""
-    anytime = Filters(agent=first.agent, case=first.case)
-    start, end = min(each.start for each in wanted), max(each.end for each in wanted)
-    around = replace(anytime, start=start, end=end)
-    try:
-        around.selection()
-    except UsageError:
-        # A forged record may have a date that does not exist.
-        return anytime
-    return around

@@ -71,8 +71,6 @@ STEPS = {
     "paused": "Pause",
     "handover": "Hand-over",
 }
-DECISIONS = {"responded": "answered in place of"}
-"""Where a decision's own name does not fit "J. Doe … the call of pay"."""
 VERDICTS = {"incomplete": "Not proved whole", "failed": "Fails verification"}
 
 _CONTENT_MARKS = {
