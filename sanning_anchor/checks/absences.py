@@ -57,7 +57,8 @@ class AllowedAbsences:
     """Whether a run that is first seen in this writer may have begun before the period."""
     later_end: Callable[[str | None, str], bool]
     """Whether a run whose last present record is in this writer may go on past what was read."""
-    some_are_archived: bool = False
+    unread_kind: str | None = None
+    """The finding for an absent record while some batch is archived, awaited or lost."""
 
 
 class Absence(NamedTuple):
@@ -90,8 +91,9 @@ def judge_absence(
     if not unexplained:
         return Finding("lost", f"{missing}; its writer signed that it was lost", run_id, absent[0])
     event_id = unexplained[0] or None
-    if allowed.some_are_archived:
-        return Finding("archived", f"{missing}, and may be in an archived batch", run_id, event_id)
+    if allowed.unread_kind:
+        message = f"{missing}, and may be in a batch that could not be read"
+        return Finding(allowed.unread_kind, message, run_id, event_id)
     if start != "removed":
         if first == 0:
             message = f"{missing}. It may lie before the period; verify a pack with its own --from"

@@ -15,6 +15,11 @@ from sanning_anchor.formats.merkle import Tree
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.plugins.protocols import BatchRef
 
+_ABSENCES = {
+    "awaited": "has not arrived. Finish the copy, or the draining of the spool, and verify again",
+    "lost": "cannot be found. The writer signed that the store lost them",
+}
+
 
 class Author(NamedTuple):
     """Who signed, and as what. A run or a writer keeps one author from start to end."""
@@ -103,7 +108,10 @@ def check_part(
             )
         else:
             findings.add("damaged", f"{part.name}: {problem}")
-    if ref and part.is_archived:
+    if ref and ref.absence:
+        message = f"{part.name} {_ABSENCES[ref.absence]}"
+        findings.add_span("absent_batch", message, ref.writer, ref.start, ref.end)
+    elif ref and part.is_archived:
         message = f"{part.name} is in cold storage. Restore it, and verify again"
         findings.add_span("archived", message, ref.writer, ref.start, ref.end)
     checked = check_checkpoint(part, trust, findings)

@@ -30,6 +30,7 @@ KINDS: dict[str, Verdict] = {
     "writer_not_closed": "incomplete",
     "before_period": "incomplete",
     "archived": "incomplete",
+    "absent_batch": "incomplete",
     "erasure_not_finished": "incomplete",
     "withheld": "incomplete",
     "missing_link": "incomplete",
@@ -41,6 +42,9 @@ KINDS: dict[str, Verdict] = {
     "no_key": "incomplete",
 }
 """Each kind of finding, and the best verdict that it allows."""
+
+UNREAD_KINDS = ("archived", "absent_batch")
+"""A batch was not read, and shows no sign of removal. A record that is absent may be in it."""
 
 _GENERAL_KINDS = ("damaged", "bad_timestamp", "no_key")
 

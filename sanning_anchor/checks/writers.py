@@ -152,6 +152,10 @@ class Writers:
         if ref.number in writer.recent:
             message = f"batch {ref.number} of {writer.name} is stored twice"
             self._findings.add_span("duplicate", message, writer.id, ref.start, ref.end)
+        if ref.absence == "awaited" and max(writer.promised, default=-1) >= ref.number:
+            # A head is stored after every batch up to it, so this one was there.
+            message = f"batch {ref.number} of {writer.name} cannot be found"
+            self._findings.add_span("missing_batch", message, writer.id, ref.start, ref.end)
         mark, origin = writer.promised.pop(ref.number, (None, ""))
         if checked:
             if mark and mark.hash != checked.mark.hash:

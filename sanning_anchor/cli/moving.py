@@ -1,6 +1,5 @@
 """Commands that move records."""
 
-import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +15,8 @@ if TYPE_CHECKING:
 
 
 def _transfer(move: "Callable[..., Transfer]", as_json: bool, **given: Any) -> int:
-    # As on Ctrl-C, the writes under way are finished, so that none is left out in between.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with progress_bar("copying") as progress:
-            result = move(progress=progress, **given)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with progress_bar("copying") as progress:
+        result = move(progress=progress, **given)
     if as_json:
         print_json(vars(result))
     else:

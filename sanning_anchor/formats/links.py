@@ -34,6 +34,8 @@ KEYS_IN_AN_ERASURE = 2000
 """The most, which keeps a link under 1 MiB."""
 CLOCK_ALLOWANCE_SECONDS = 86_400
 """How much earlier than a record its erasure is looked for, as their clocks may differ."""
+LOSSES = "losses/"
+"""Comes before the agent in a chain's name, so that one listing finds every agent's losses."""
 
 
 def claims_chain(agent_id: str, version: int = 2) -> str:
@@ -51,6 +53,10 @@ def acknowledgements_chain(agent_id: str, writer: str) -> str:
 def erasures_chain(agent_id: str) -> str:
     """Erasures and holds share it, so that of two made at once, one is known to be first."""
     return f"{slug(agent_id)}/{ERASURES}"
+
+
+def losses_chain(agent_id: str) -> str:
+    return LOSSES + slug(agent_id)
 
 
 def named_chain(agent_id: str, chain_key: str) -> str:
@@ -204,7 +210,22 @@ class Hold(SignedLink, frozen=True, kw_only=True, tag="hold"):
         return erasures_chain(self.agent_id)
 
 
-Statement = Claim | Head | Acknowledgement | NamedLink | Erasure | Hold
+class LostBatches(SignedLink, frozen=True, kw_only=True, tag="lost_batches"):
+    """Says that the log store lost batches that it had confirmed, as in a failover."""
+
+    writer: WriterId
+    first: Count
+    last: Count
+    start: Time
+    end: Time
+    """With `start`, the span of time of their records."""
+
+    @property
+    def chain(self) -> str:
+        return losses_chain(self.agent_id)
+
+
+Statement = Claim | Head | Acknowledgement | NamedLink | Erasure | Hold | LostBatches
 
 
 def parse_link(data: bytes) -> tuple[Statement, Signed]:

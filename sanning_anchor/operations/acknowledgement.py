@@ -24,6 +24,7 @@ from sanning_anchor.storage.listing import Listing
 from sanning_anchor.storage.opening import StoreLike, open_existing
 from sanning_anchor.verifier.evidence import Evidence
 from sanning_anchor.verifier.filters import Filters
+from sanning_anchor.verifier.lost_batches import with_lost_batches
 from sanning_anchor.verifier.request import Request
 from sanning_anchor.verifier.selection import follow_writers
 from sanning_anchor.verifier.survey import Survey, by_place
@@ -36,7 +37,7 @@ class Acknowledged:
 
     writers: list[AcknowledgedWriter] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
-    """Why a writer was not acknowledged: its batches show tampering, which a crash does not."""
+    """Why a writer was not acknowledged: its batches show tampering, or are still arriving."""
 
 
 def acknowledge(
@@ -70,13 +71,14 @@ def acknowledge(
             raise UsageError("an acknowledgement is a link, and this store has no chain store")
         request = Request.to_verify((), Filters(agent=agent, start=start))
         evidence = Evidence(stack.enter_context(closing(connect(""))))
-        listing = stack.enter_context(Listing(opened.logs, request.filters.agent))
+        logs = with_lost_batches(opened.logs, stores.values(), request.trust)
+        listing = stack.enter_context(Listing(logs, request.filters.agent))
         survey = Survey(request, stores, listing, evidence)
         survey.survey()
         if named and start is not None:
             # A writer of format 1 counts for every later period, wherever its last batch lies.
             listing.add_whole(named)
-        evidence.findings.merge(follow_writers(StoreSource(opened.logs, None), request, survey))
+        evidence.findings.merge(follow_writers(StoreSource(logs, None), request, survey))
         chosen = _choose(survey, named)
         for writer in chosen:
             survey.writers.check_heads(writer)
@@ -87,6 +89,8 @@ def acknowledge(
         for writer in chosen:
             if writer.id in tampered:
                 result.refused.append(tampered[writer.id])
+            elif any(ref.absence == "awaited" for ref in listing.of(writer.id)):
+                result.refused.append(f"a copy or drain of {writer.name} has not finished")
             elif signed := _sign(_store_of(writer, stores), writer, key, reason):
                 result.writers.append(signed)
         return result

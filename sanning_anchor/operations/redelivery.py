@@ -10,6 +10,7 @@ from functools import cache, partial
 from sanning_anchor._support.prefetch import windowed_map
 from sanning_anchor._support.redaction import describe
 from sanning_anchor._support.retrying import retried
+from sanning_anchor.checks.findings import UNREAD_KINDS
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import NoMatchError, PlaneError, PlaneUnavailableError
 from sanning_anchor.plane.client import CONNECTIONS, Plane, check_api_key, key_environment
@@ -118,6 +119,6 @@ def redeliver(
         except NoMatchError:
             raise NoMatchError("no record matches, so there is nothing to send") from None
     result.problems = [
-        each.message for each in verification.findings if each.kind in ("damaged", "archived")
+        each.message for each in verification.findings if each.kind in ("damaged", *UNREAD_KINDS)
     ]
     return result

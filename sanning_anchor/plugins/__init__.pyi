@@ -1,4 +1,6 @@
 from .hookspecs import hookimpl as hookimpl
+from .protocols import AppendsInRounds as AppendsInRounds
+from .protocols import BatchRange as BatchRange
 from .protocols import BatchRef as BatchRef
 from .protocols import ChainStore as ChainStore
 from .protocols import Closes as Closes
@@ -13,7 +15,9 @@ from .protocols import LogStore as LogStore
 from .protocols import ObjectStore as ObjectStore
 from .protocols import Prepares as Prepares
 from .protocols import Protection as Protection
+from .protocols import ReportsLosses as ReportsLosses
 from .protocols import ReportsProtections as ReportsProtections
+from .protocols import Rounds as Rounds
 from .protocols import SeekableChainStore as SeekableChainStore
 from .protocols import Selection as Selection
 from .protocols import Signer as Signer

@@ -16,6 +16,7 @@ from sanning_anchor._support.redaction import describe
 from sanning_anchor.errors import AnchorError, ConfigurationError, StoreError
 from sanning_anchor.plugins import hookspecs
 from sanning_anchor.plugins.protocols import (
+    BatchRange,
     ChainStore,
     Closes,
     HoldsObjects,
@@ -26,6 +27,7 @@ from sanning_anchor.plugins.protocols import (
     ObjectStore,
     Prepares,
     Protection,
+    ReportsLosses,
     ReportsProtections,
     Signer,
     Witness,
@@ -226,6 +228,10 @@ def close(plugin: object) -> None:
 
 def protections_of(plugin: object) -> list[Protection]:
     return list(plugin.protections() or ()) if supports(plugin, ReportsProtections) else []
+
+
+def lost_batches_of(store: object) -> list[BatchRange]:
+    return list(store.lost_batches()) if supports(store, ReportsLosses) else []
 
 
 def objects_of(store: object) -> ObjectStore | None:

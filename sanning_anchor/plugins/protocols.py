@@ -5,7 +5,7 @@ Any method of a store may raise `StoreUnavailableError`, if a retry may cure the
 abilities come last. A store that can be pickled is read by several processes at once.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
@@ -57,6 +57,9 @@ class BatchRef(NamedTuple):
     """Why the store itself suspects it, such as a delete marker."""
     label: str | None = None
     """`Batch.label`, if the store can list it. Without it, selecting a case reads every index."""
+    absence: Literal["awaited", "lost"] | None = None
+    """Set if the store does not hold the batch: an append in rounds announced it and has not
+    finished, or its writer signed that the store lost it. `read` then raises `ArchivedError`."""
 
 
 class Depth(IntEnum):
@@ -286,6 +289,53 @@ class SeekableChainStore(Protocol):
         """Returns the links of `chain` from number `first` to `last` or its end, in any order."""
 
 
+Rounds = Sequence[Sequence[Callable[[], object]]]
+"""The calls of one round may run side by side. A round starts once the one before has finished."""
+
+
+@runtime_checkable
+class AppendsInRounds(Protocol):
+    """A log store that takes many batches in few round trips. It speeds up copying and draining."""
+
+    def append_rounds(self, batches: Sequence[Batch]) -> Rounds:
+        """Returns calls that together append `batches`. Each is safe to repeat.
+
+        Wherever they stop, `find` must not list one of `batches` without those before it. It may
+        list those as `awaited`.
+        """
+
+
+class BatchRange(NamedTuple):
+    """One writer's batches from `first` to `last`, and the span of time of their records."""
+
+    agent_id: str
+    writer: str
+    first: int
+    last: int
+    start: str
+    end: str
+
+    def __str__(self) -> str:
+        batches = f"batches {self.first} to {self.last} of writer {self.writer}"
+        return f"{batches}, with records from {self.start} to {self.end}"
+
+    def including(self, other: "BatchRange") -> "BatchRange":
+        return self._replace(
+            first=min(self.first, other.first),
+            last=max(self.last, other.last),
+            start=min(self.start, other.start),
+            end=max(self.end, other.end),
+        )
+
+
+@runtime_checkable
+class ReportsLosses(Protocol):
+    """A log store that can lose what it confirmed, as in a failover. The writer signs for that."""
+
+    def lost_batches(self) -> Iterable[BatchRange]:
+        """Returns all that this process appended and has since found lost. It asks no server."""
+
+
 @runtime_checkable
 class Drainable(Protocol):
     """A store that can be emptied when it serves as a spool. Never used on a log store.
@@ -301,6 +351,16 @@ class Drainable(Protocol):
 
     def tidy(self) -> None:
         """Frees what removals left behind, such as empty folders. Safe while others write."""
+
+
+class RemovableObjects(ObjectStore, Protocol):
+    """An object store that a `DrainableStore` can be made of. Its methods are as in `Drainable`."""
+
+    def remove(self, key: str) -> None:
+        """Removes the object."""
+
+    def tidy(self) -> None:
+        """Frees what removals left behind."""
 
 
 @runtime_checkable

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Unpack
 
 from sanning_anchor._support.user_input import local_path
-from sanning_anchor.checks.findings import BEST_FIRST, Verdict, worst
+from sanning_anchor.checks.findings import BEST_FIRST, UNREAD_KINDS, Verdict, worst
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import NoMatchError, UsageError
 from sanning_anchor.formats.facts import tool_of
@@ -146,8 +146,8 @@ def check(
         unread = _search(trail, request, absent)[1].findings
         findings = list(dict.fromkeys((*verification.findings, *unread)))
         verification = replace(verification, findings=findings)
-    some_are_archived = any(each.kind == "archived" for each in verification.findings)
-    if_absent: Verdict = "incomplete" if some_are_archived else "failed"
+    some_are_unread = any(each.kind in UNREAD_KINDS for each in verification.findings)
+    if_absent: Verdict = "incomplete" if some_are_unread else "failed"
     checked = []
     for path, digest in digests.items():
         found = steps.get(digest, [])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Unpack
 
-from sanning_anchor.checks.findings import Finding
+from sanning_anchor.checks.findings import UNREAD_KINDS, Finding
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import DamagedError, NoMatchError, UsageError
 from sanning_anchor.plugins.protocols import Depth
@@ -33,7 +33,7 @@ class Answer:
     @property
     def problems(self) -> list[str]:
         """What could not be read on the way, and so may hide something."""
-        return [each.message for each in self.findings if each.kind in ("damaged", "archived")]
+        return [each.message for each in self.findings if each.kind in ("damaged", *UNREAD_KINDS)]
 
     def as_json(self) -> dict[str, Any]:
         checked = self.verification

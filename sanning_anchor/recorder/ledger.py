@@ -78,6 +78,11 @@ class Ledger:
         for wake in finished:
             wake()
 
+    def report_lost_batches(self, error: str) -> None:
+        """Adds one gap that stands for records which were delivered, and which the store lost."""
+        self.fail([item := Item.new("lost_batches", None, None)], error)
+        item.status = "undelivered"
+
     def _note_gap(self, item: Item, error: str) -> None:
         is_built = item.envelope or (item.record and self._settings.signs_locally)
         item.error, item.is_gap = error, True

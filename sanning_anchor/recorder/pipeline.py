@@ -42,7 +42,7 @@ class Pipeline:
         self._publisher = self._spool = None
         if (store := settings.log_store) is not None:
             if settings.chain_store is not None:
-                self._publisher = Publisher(settings, settings.chain_store, warnings)
+                self._publisher = Publisher(settings, settings.chain_store, self.ledger, warnings)
             if settings.spool is not None:
                 self._spool = Spool(settings, store, settings.spool, self._publisher, warnings)
         self._writers = Writers(settings, self._spool, self._publisher)

@@ -22,8 +22,10 @@ from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
 from sanning_anchor.plugins.loading import try_create_link
 from sanning_anchor.plugins.protocols import ChainStore, Link
+from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.services import Service
 from sanning_anchor.recorder.settings import Settings
+from sanning_anchor.recorder.store_losses import StoreLosses
 from sanning_anchor.recorder.threads import Bell, spawn
 from sanning_anchor.recorder.timestamps import Timestamps
 from sanning_anchor.recorder.warning import Warnings
@@ -78,8 +80,11 @@ class _Progress:
 class Publisher:
     """A head only ever names a batch that the log store holds."""
 
-    def __init__(self, settings: Settings, store: ChainStore, warnings: Warnings) -> None:
+    def __init__(
+        self, settings: Settings, store: ChainStore, ledger: Ledger, warnings: Warnings
+    ) -> None:
         self._store = store
+        self._store_losses = StoreLosses(settings, store, ledger)
         self._warnings = warnings
         self._timestamps = Timestamps(settings, warnings)
         self.service = Service("chain store")
@@ -156,8 +161,12 @@ class Publisher:
         for progress in writers:
             if not progress.claimed:
                 self._claim(progress)
-        for progress in writers:
-            self._publish_heads(progress)
+        try:
+            for progress in writers:
+                self._publish_heads(progress)
+        finally:
+            # Last, since any write may be the one that meets a new server.
+            self._store_losses.publish()
 
     def _publish_heads(self, progress: _Progress) -> None:
         while offer := progress.offered_head or self._next_head(progress):

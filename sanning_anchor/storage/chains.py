@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from sanning_anchor.errors import DamagedError
-from sanning_anchor.formats.links import Claim, parse_link
+from sanning_anchor.formats.links import Claim, chains_prefix, losses_chain, parse_link
 from sanning_anchor.plugins.protocols import ChainStore, Link, SeekableChainStore
 
 
@@ -13,6 +13,12 @@ def agent_slugs(store: ChainStore) -> set[str]:
     if isinstance(store, SeekableChainStore):
         return set(store.first_words())
     return {link.chain.partition("/")[0] for link in store.links()}
+
+
+def links_of_agent(store: ChainStore, agent_id: str | None) -> list[Link]:
+    """Every link of one agent, or of all."""
+    links = list(store.links(chains_prefix(agent_id)))
+    return links + links_of(store, losses_chain(agent_id)) if agent_id else links
 
 
 def links_of(store: ChainStore, chain: str, first: int = 0, last: int | None = None) -> list[Link]:

@@ -38,7 +38,7 @@ class Listing:
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute(
             "create table refs (name, writer, number, start, end, version, problem, label, "
-            "primary key (writer, number, name)) without rowid"
+            "absence, primary key (writer, number, name)) without rowid"
         )
 
     def __enter__(self) -> Self:
@@ -83,7 +83,8 @@ class Listing:
 
     def _insert(self, refs: Iterable[BatchRef]) -> None:
         self._db.executemany(
-            "insert or ignore into refs values (?, ?, ?, ?, ?, ?, ?, ?)",
+            "insert into refs values (?, ?, ?, ?, ?, ?, ?, ?, ?) "
+            "on conflict do update set absence = excluded.absence where absence is not null",
             (ref if ref.name.isascii() else _storable(ref) for ref in refs),
         )
 

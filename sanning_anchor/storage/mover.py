@@ -1,23 +1,24 @@
 """Paces the reads and writes of a copy or an export, and counts them."""
 
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor._support.retrying import retried
 from sanning_anchor.errors import DamagedError
+from sanning_anchor.formats.batch import Batch, Entry
+from sanning_anchor.plugins.protocols import LogStore
 from sanning_anchor.storage.opening import Progress
+from sanning_anchor.storage.rounds import Distance, append_rounds
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_FAR_SECONDS = 0.005
-_WRITES_TO_TIME = 5
-_BYTES_UNDER_WAY = 128 * 2**20
+_GROUP_ITEMS = 512
+_GROUP_BYTES = 128 * 2**20
 
 
 @dataclass
@@ -39,12 +40,12 @@ class Write(NamedTuple):
     size: int = 0
 
 
-class Mover:
-    """Starts writes in the order given, so that a transfer that stops has written a prefix of them.
+def size_of(entries: Iterable[Entry]) -> int:
+    return sum(len(entry.record) + len(entry.content or b"") for entry in entries)
 
-    Writes overlap only if the destination is far. Those under way are finished before any exception
-    is raised, so only a kill or a failed write can leave out an earlier one.
-    """
+
+class Mover:
+    """Writes to a near destination one at a time, and overlaps the writes to a far one."""
 
     def __init__(self, jobs: int, timeout: float, progress: Progress | None) -> None:
         self.result = Transfer()
@@ -53,7 +54,7 @@ class Mover:
         self._timeout = timeout
         self._progress = progress
         self._done = 0
-        self._waits: list[float] = []
+        self._distance = Distance()
 
     def patiently(self, call: Callable[[], T]) -> T:
         return retried(call, self._timeout)
@@ -87,36 +88,41 @@ class Mover:
             else:
                 yield its_name, value
 
-    def write(self, writes: Iterable[Write], may_overlap: bool = True) -> None:
-        remaining = iter(writes)
-        while not (may_overlap and self._destination_is_far()):
-            if (write := next(remaining, None)) is None:
-                return
-            started, computing = time.perf_counter(), time.thread_time()
-            outcome = self._attempt(write.call)
-            if outcome is True and len(self._waits) < _WRITES_TO_TIME:
-                self._waits.append(time.perf_counter() - started - (time.thread_time() - computing))
-            self.count(write.name, outcome)
-        self._overlap(remaining)
+    def write(self, writes: Iterable[Write]) -> None:
+        """Makes writes that may arrive in any order."""
 
-    def _destination_is_far(self) -> bool:
-        timed = self._jobs > 1 and len(self._waits) == _WRITES_TO_TIME
-        return timed and min(self._waits) > _FAR_SECONDS
+        def attempt(write: Write) -> tuple[str, bool | DamagedError | None]:
+            return write.name, self._attempt(partial(self._distance.timed, write.call))
 
-    def _overlap(self, writes: Iterable[Write]) -> None:
-        under_way: deque[tuple[Write, Future[bool | DamagedError | None]]] = deque()
+        for group in self._groups(writes, lambda write: write.size):
+            for name, outcome in self._side_by_side(attempt, group):
+                self.count(name, outcome)
 
-        def finish_oldest() -> None:
-            write, future = under_way.popleft()
-            self.count(write.name, future.result())
+    def append(self, store: LogStore, batches: Iterable[tuple[str, Batch]]) -> None:
+        """Appends named batches, so that none is listed without those before it."""
+        for group in self._groups(batches, lambda named: size_of(named[1].entries)):
+            for calls in append_rounds(store, [batch for _, batch in group]):
+                timed = [partial(self._distance.timed, call) for call in calls]
+                list(self._side_by_side(self.patiently, timed))
+            for name, _ in group:
+                self.count(name, True)
 
+    def _groups(self, items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+        """The items that may be under way together."""
+        group, weight = [], 0
+        for item in items:
+            group.append(item)
+            weight += size(item)
+            may_overlap = self._jobs > 1 and self._distance.is_far
+            if not may_overlap or len(group) == _GROUP_ITEMS or weight > _GROUP_BYTES:
+                yield group
+                group, weight = [], 0
+        if group:
+            yield group
+
+    def _side_by_side(self, write: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        if len(items) == 1:
+            yield write(items[0])
+            return
         with ThreadPoolExecutor(self._jobs) as executor:
-            for write in writes:
-                under_way.append((write, executor.submit(self._attempt, write.call)))
-                while (
-                    len(under_way) == self._jobs
-                    or sum(each.size for each, _ in under_way) > _BYTES_UNDER_WAY
-                ):
-                    finish_oldest()
-            while under_way:
-                finish_oldest()
+            yield from executor.map(write, items)

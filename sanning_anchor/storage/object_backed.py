@@ -2,13 +2,13 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
-from typing import Protocol
 
 from sanning_anchor._support.prefetch import prefetch
-from sanning_anchor.errors import DamagedError, StoreError, StoreUnavailableError
+from sanning_anchor.errors import ArchivedError, DamagedError, StoreError, StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
 from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import (
@@ -18,11 +18,14 @@ from sanning_anchor.plugins.protocols import (
     ListsFolders,
     ObjectStore,
     Protection,
+    RemovableObjects,
+    Rounds,
     Selection,
     StoredObject,
 )
 from sanning_anchor.storage import batch_object, object_names
 from sanning_anchor.storage.layout import BATCH_LAYOUT, mark_for_writing
+from sanning_anchor.storage.notices import NoticeReader, notices_for, withdraw
 
 MAX_LINK_BYTES = 2**20
 
@@ -33,6 +36,7 @@ class ObjectBackedStore:
     def __init__(self, objects: ObjectStore) -> None:
         self.objects = objects
         self._prepared = False
+        self._stale_notices: set[str] = set()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.objects})"
@@ -68,11 +72,31 @@ class ObjectBackedStore:
         if held != data and not _holds(held, batch):
             raise StoreError(f"{self.objects} holds something else at {key}")
 
+    def append_rounds(self, batches: Sequence[Batch]) -> Rounds:
+        """A notice in each folder, the batches, the last of each folder, and then tidying up."""
+        appends = {object_names.batch_key(each): partial(self.append, each) for each in batches}
+        notices = notices_for(appends)
+        last = [appends.pop(key) for key in notices]
+        return [
+            [partial(self._put, key, data) for key, data in notices.values()],
+            list(appends.values()),
+            last,
+            [partial(withdraw, self.objects, key) for key, _ in notices.values()],
+        ]
+
     def find(self, selection: Selection) -> Iterable[BatchRef]:
         listed = self.objects.list(object_names.BATCHES, *object_names.listing_bounds(selection))
-        return object_names.select(listed, selection)
+        notices = NoticeReader(self.objects, self._stale_notices)
+        yield from object_names.select(notices.watch(listed), selection)
+        arrived, awaited = notices.lacking()
+        yield from object_names.select(arrived, selection)
+        for ref in object_names.select(awaited, selection):
+            yield ref._replace(absence="awaited")
 
     def read(self, ref: BatchRef, depth: Depth = Depth.CONTENTS) -> Batch:
+        if ref.absence:
+            raise ArchivedError(f"{ref.name} has not arrived: a copy or drain has not finished")
+
         def first_bytes(length: int) -> bytes:
             data = self.objects.get(ref.name, ref.version, length)
             if data is None and self._is_gone():
@@ -152,16 +176,10 @@ class ObjectBackedStore:
         return Link(*place, data or b"", stored.problem)
 
 
-class _RemovableObjects(ObjectStore, Protocol):
-    def remove(self, key: str) -> None: ...
-
-    def tidy(self) -> None: ...
-
-
 class DrainableStore(ObjectBackedStore):
     """An `ObjectBackedStore` that is `Drainable`, over objects that have `remove` and `tidy`."""
 
-    objects: _RemovableObjects
+    objects: RemovableObjects
 
     def remove_batch(self, ref: BatchRef) -> None:
         self.objects.remove(ref.name)

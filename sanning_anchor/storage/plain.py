@@ -1,16 +1,24 @@
 """`sanning.logstore/v1`: a file for each content, record and envelope, and no checkpoints."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from sanning_anchor.errors import DamagedError
-from sanning_anchor.formats.batch import Batch, Entry
+from sanning_anchor.formats.batch import Entry
 from sanning_anchor.formats.canonical import Hash, canonical_struct, parse_as, sha256
 from sanning_anchor.formats.envelope import parse_envelope
 from sanning_anchor.formats.record import MAX_CONTENT_BYTES, parse_record
-from sanning_anchor.plugins.protocols import Depth, Link, ObjectStore, StoredObject
-from sanning_anchor.storage.layout import PLAIN_LAYOUT
+from sanning_anchor.formats.statement import Signed
+from sanning_anchor.plugins.loading import supports
+from sanning_anchor.plugins.protocols import (
+    Depth,
+    Link,
+    ObjectStore,
+    RemovableObjects,
+    StoredObject,
+)
+from sanning_anchor.storage.layout import PLAIN_LAYOUT, PLAIN_MARKER
 from sanning_anchor.storage.object_names import is_litter
 
 ENVELOPES, RECORDS, CONTENT, EVENTS = "envelopes/", "records/", "content/", "events/"
@@ -18,6 +26,7 @@ CHECKPOINTS, LINKS = "checkpoints/", "links/"
 """Our additions, so that an honest export is not read as tampering: the checkpoints that list a
 loss or hold a certificate, and the named links that have no record."""
 
+_TRANSFERS = ".transfer-"
 _MAX_JSON_BYTES = 4 * 2**20
 
 
@@ -44,6 +53,26 @@ class PlainLayout:
 
     def list(self, prefix: str) -> Iterator[StoredObject]:
         return (each for each in self.objects.list(prefix) if not is_litter(each.key))
+
+    def _transfers(self) -> Sequence[str]:
+        return sorted(each.key for each in self.objects.list(_TRANSFERS))
+
+    def is_unfinished(self) -> bool:
+        """Whether the last export or copy into it has begun and not ended."""
+        return "".join(self._transfers()[-1:]).endswith("begun")
+
+    def begin_transfer(self) -> None:
+        self.objects.put_if_absent(PLAIN_LAYOUT.marker_key, PLAIN_MARKER)
+        self.objects.put_if_absent(f"{_TRANSFERS}{len(self._transfers()):012}-begun", b"\n")
+
+    def end_transfer(self) -> None:
+        """Leaves no trace of it, where files can be removed."""
+        transfers = self._transfers()
+        if supports(self.objects, RemovableObjects):
+            for key in transfers:
+                self.objects.remove(key)
+        else:
+            self.objects.put_if_absent(f"{_TRANSFERS}{len(transfers):012}-ended", b"\n")
 
     def small(self, key: str, version: str | None = None) -> bytes | None:
         return self.objects.get(key, version, _MAX_JSON_BYTES)
@@ -100,10 +129,5 @@ class PlainLayout:
     def write_link(self, link: Link) -> bool:
         return self.put(LINKS + sha256(link.data), link.data)
 
-    def write(self, batch: Batch) -> bool | None:
-        """False if all of it was there already, and None if it has nothing for this layout."""
-        written = []
-        if batch.checkpoint.lost or (batch.checkpoint.certificate and batch.entries):
-            written.append(self.put(CHECKPOINTS + sha256(batch.signed.body), batch.signed.encode()))
-        written += map(self.write_entry, batch.entries)
-        return any(written) if written else None
+    def write_checkpoint(self, signed: Signed) -> bool:
+        return self.put(CHECKPOINTS + sha256(signed.body), signed.encode())

@@ -1,21 +1,20 @@
 """Copies between stores, and exports to the plain layout. Both can be run again to resume."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, zip_longest
 from operator import attrgetter
 
 from sanning_anchor.errors import DamagedError, UsageError
-from sanning_anchor.formats.batch import Batch, Entry
+from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.contents import Decoder, FindKey, Hidden
 from sanning_anchor.formats.links import (
+    CLAIMS,
     ERASURES,
     Erasure,
     NamedLink,
-    chains_prefix,
-    is_parked,
     parse_link,
 )
 from sanning_anchor.formats.record import parse_record
@@ -32,69 +31,95 @@ from sanning_anchor.plugins.protocols import (
     StoredObject,
 )
 from sanning_anchor.storage import plain
+from sanning_anchor.storage.chains import links_of_agent
 from sanning_anchor.storage.draining import Drain, is_spool, place_parked, read_whole
-from sanning_anchor.storage.layout import PLAIN_LAYOUT, PLAIN_MARKER
 from sanning_anchor.storage.listing import Listing
-from sanning_anchor.storage.mover import Mover, Write
+from sanning_anchor.storage.mover import Mover, Write, size_of
 from sanning_anchor.storage.mover import Transfer as Transfer
 from sanning_anchor.storage.opening import OpenStore, Progress, StoreLike, open_existing
 from sanning_anchor.storage.plain import PlainLayout
 
-_NAME_BATCHES = ("heads", "acknowledgements")
-"""The chains whose links name a batch, and so must not arrive ahead of it."""
+_WITHOUT_HOLES = (*CLAIMS.values(), ERASURES)
+_NAMING_BATCHES = ("heads", "acknowledgements")
+_PARKED = "parked"
 
 
-def _listed(store: LogStore, agent: str | None = None) -> list[BatchRef]:
+def _listed(mover: Mover, store: LogStore, agent: str | None = None) -> list[BatchRef]:
     """Sorted by writer and number, which puts a writer's batches ahead of its successor's."""
     with Listing(store, agent) as listing:
-        return sorted(listing.add(), key=attrgetter("writer", "number"))
-
-
-def _size(entries: Iterable[Entry]) -> int:
-    return sum(len(entry.record) + len(entry.content or b"") for entry in entries)
+        refs = sorted(listing.add(), key=attrgetter("writer", "number"))
+    if any(ref.absence for ref in refs):
+        raise UsageError("a copy or drain into the source has not finished: finish that first")
+    mover.total += len(refs)
+    return refs
 
 
 def _link_name(link: Link) -> str:
     return f"link {link.number} of {link.chain}"
 
 
-def _batch_writes(
+def _copy_batches(
     mover: Mover, refs: list[BatchRef], source: LogStore, destination: LogStore, agent: str | None
-) -> Iterator[Write]:
-    if not refs:
-        return
-    since = Selection(agent, start=min(ref.start for ref in refs) or None)
-    held = mover.patiently(lambda: {(ref.writer, ref.number) for ref in destination.find(since)})
+) -> None:
+    def held_places() -> set[tuple[str, int]]:
+        since = Selection(agent, start=min(ref.start for ref in refs) or None)
+        return {(ref.writer, ref.number) for ref in destination.find(since) if not ref.absence}
 
     def lacking() -> Iterator[BatchRef]:
+        held = mover.patiently(held_places) if refs else ()
         for ref in refs:
             if (ref.writer, ref.number) in held and not ref.problem:
                 mover.count(ref.name, False)
             else:
                 yield ref
 
-    def append(batch: Batch) -> bool:
-        destination.append(batch)
-        return True
+    mover.append(
+        destination, mover.read(lacking(), partial(read_whole, source), attrgetter("name"))
+    )
 
-    for name, batch in mover.read(lacking(), partial(read_whole, source), attrgetter("name")):
-        yield Write(name, partial(append, batch), _size(batch.entries))
+
+def _kind(link: Link) -> str:
+    """The second word of its chain's name."""
+    return "".join(link.chain.split("/")[1:2])
 
 
 class _LinkCopier:
-    def __init__(self, mover: Mover, destination: ChainStore, prefix: str) -> None:
+    """Orders the links so that a stop never reads as a removal."""
+
+    def __init__(
+        self, mover: Mover, destination: ChainStore, links: list[Link], agent: str | None
+    ) -> None:
         self._mover = mover
         self._destination = destination
-        self._held = mover.patiently(lambda: {link[:3] for link in destination.links(prefix)})
+        # Reversed, claims of format 1 come ahead of those of format 2, which count them.
+        self._links = sorted(links, key=lambda link: (link.chain, -link.number), reverse=True)
+        held = mover.patiently(partial(links_of_agent, destination, agent))
+        self._held = {link[:3] for link in held}
+        mover.total += len(links)
 
-    def copy(self, links: Iterable[Link], may_overlap: bool = True) -> None:
-        writes = (Write(_link_name(link), partial(self._create, link)) for link in links)
-        self._mover.write(writes, may_overlap)
+    def copy_early(self) -> None:
+        """An agent's claims and erasures go one at a time, since a hole there is a removal."""
+        ordered = (link for link in self._links if _kind(link) in _WITHOUT_HOLES)
+        by_agent = groupby(ordered, lambda link: link.chain.partition("/")[0])
+        for one_of_each in zip_longest(*(list(links) for _, links in by_agent)):
+            self._copy(filter(None, one_of_each))
+        others = (*_WITHOUT_HOLES, *_NAMING_BATCHES, _PARKED)
+        self._copy(link for link in self._links if _kind(link) not in others)
+
+    def copy_late(self) -> None:
+        """Copies the links that must not arrive ahead of the batches."""
+        self._copy(link for link in self._links if _kind(link) in _NAMING_BATCHES)
+        for link in self._links:
+            if _kind(link) == _PARKED:
+                self._copy([link])
+
+    def _copy(self, links: Iterable[Link]) -> None:
+        self._mover.write(Write(_link_name(link), partial(self._create, link)) for link in links)
 
     def _create(self, link: Link) -> bool:
         if link.problem:
             raise DamagedError(link.problem)
-        if is_parked(link.chain):
+        if _kind(link) == _PARKED:
             return place_parked(self._destination, link)
         if link[:3] in self._held:
             return False
@@ -103,23 +128,22 @@ class _LinkCopier:
         return True
 
 
-def _plain_destination(mover: Mover, destination: OpenStore) -> PlainLayout:
+@contextmanager
+def _filling_plain(mover: Mover, destination: OpenStore) -> Iterator[PlainLayout]:
+    """Records arrive in any order, so the layout says until the end that it is unfinished."""
     if (objects := loading.objects_of(destination.logs)) is None:
         raise UsageError(
             "the plain layout has no checkpoints, so only a folder or bucket can hold it"
         )
     layout = PlainLayout(objects)
-    mover.patiently(lambda: layout.objects.put_if_absent(PLAIN_LAYOUT.marker_key, PLAIN_MARKER))
-    return layout
+    mover.patiently(layout.begin_transfer)
+    yield layout
+    mover.patiently(layout.end_transfer)
 
 
 def _copy_plain(
-    mover: Mover, source: OpenStore, destination: OpenStore, agent: str | None = None
+    mover: Mover, origin: PlainLayout, target: PlainLayout, agent: str | None = None
 ) -> None:
-    if source.plain is None:
-        return
-    origin, target = source.plain, _plain_destination(mover, destination)
-
     def read(stored: StoredObject) -> tuple[str | None, Write]:
         """Returns whose it is, if that was asked, and how to write it."""
         if stored.key.startswith(plain.ENVELOPES):
@@ -127,7 +151,7 @@ def _copy_plain(
             owner = parse_record(entry.record).subject.agent_id
             if problems and agent in (None, owner):
                 raise DamagedError(problems[0])
-            return owner, Write(stored.key, partial(target.write_entry, entry), _size([entry]))
+            return owner, Write(stored.key, partial(target.write_entry, entry), size_of([entry]))
         data = origin.small(stored.key, stored.version) or b""
         return agent and _agent_of(stored.key, data), Write(
             stored.key, partial(target.put, stored.key, data)
@@ -140,6 +164,8 @@ def _copy_plain(
             else:
                 mover.count(name, None)
 
+    if origin.is_unfinished():
+        raise UsageError("an export or copy into the source has not finished: finish that first")
     folders = (plain.CHECKPOINTS, plain.LINKS, plain.ENVELOPES)
     listed = [stored for folder in folders for stored in origin.list(folder)]
     mover.total += len(listed)
@@ -155,32 +181,21 @@ def _agent_of(key: str, data: bytes) -> str:
 
 def _copy_store(mover: Mover, origin: OpenStore, target: OpenStore, agent: str | None) -> None:
     """In the order in which a writer stores things, so that a stop reads as a crash would."""
-    prefix = chains_prefix(agent)
     # Links are listed before batches, so that every batch that a head names is listed too.
-    links = list(origin.chains.links(prefix)) if origin.chains is not None else []
-    refs = _listed(origin.logs, agent)
-    batches = _batch_writes(mover, refs, origin.logs, target.logs, agent)
-    mover.total += len(refs)
-    if not links or target.chains is None:
-        mover.write(batches)
-        if links:
-            mover.result.problems.append(
-                f"{len(links):,} links, since the destination has no chain store; "
-                "without them, verify cannot show that no writer was removed"
-            )
+    links = links_of_agent(origin.chains, agent) if origin.chains is not None else []
+    refs = _listed(mover, origin.logs, agent)
+    if links and target.chains is not None:
+        copier = _LinkCopier(mover, target.chains, links, agent)
+        copier.copy_early()
+        _copy_batches(mover, refs, origin.logs, target.logs, agent)
+        copier.copy_late()
         return
-    mover.total += len(links)
-    early: list[Link] = []
-    late: list[Link] = []
-    parked: list[Link] = []
-    for link in sorted(links, key=attrgetter("chain", "number")):
-        is_late = link.chain.partition("/")[2].startswith(_NAME_BATCHES)
-        (parked if is_parked(link.chain) else late if is_late else early).append(link)
-    copier = _LinkCopier(mover, target.chains, prefix)
-    copier.copy(early)
-    mover.write(batches)
-    copier.copy(late)
-    copier.copy(parked, may_overlap=False)
+    _copy_batches(mover, refs, origin.logs, target.logs, agent)
+    if links:
+        mover.result.problems.append(
+            f"{len(links):,} links, since the destination has no chain store; "
+            "without them, verify cannot show that no writer was removed"
+        )
 
 
 def copy(
@@ -223,7 +238,11 @@ def copy(
             mover.patiently(drain.run)
             return Transfer(drain.moved, 0, drain.problems)
         _copy_store(mover, origin, target, agent)
-        _copy_plain(mover, origin, target, agent)
+        for lost in loading.lost_batches_of(target.logs):
+            mover.result.problems.append(f"{lost}: the destination lost them. Copy again")
+        if origin.plain is not None:
+            with _filling_plain(mover, target) as layout:
+                _copy_plain(mover, origin.plain, layout, agent)
     return mover.result
 
 
@@ -275,7 +294,17 @@ def _export_writes(
         decoder = Decoder(find)
         for name, stored in of_writer:
             batch = _decoded(mover.result, name, stored, decoder, erased)
-            yield Write(name, partial(layout.write, batch), _size(batch.entries))
+            if batch.entries or batch.checkpoint.lost:
+                yield Write(name, partial(_export_batch, layout, batch), size_of(batch.entries))
+            else:
+                mover.count(name, None)
+
+
+def _export_batch(layout: PlainLayout, batch: Batch) -> bool:
+    """False if all of it was there already."""
+    keeps_checkpoint = batch.checkpoint.lost or batch.checkpoint.certificate
+    written = [layout.write_checkpoint(batch.signed)] if keeps_checkpoint else []
+    return any([*written, *map(layout.write_entry, batch.entries)])
 
 
 def _export_link(layout: PlainLayout, link: Link) -> bool | None:
@@ -316,14 +345,17 @@ def export(
         if target.marker is not None:
             raise UsageError("the destination is a store of batches; export to a folder of its own")
         links = origin.chains.links() if origin.chains is not None else ()
-        links = [link for link in links if link.chain.split("/")[1:2] in (["named"], [ERASURES])]
-        refs = _listed(origin.logs)
+        links = [link for link in links if _kind(link) in ("named", ERASURES)]
+        refs = _listed(mover, origin.logs)
         if keys is None:
             _require_no_encryption(Mover(jobs, timeout, None), origin.logs, refs)
         find = None if keys is None else lambda name: mover.patiently(partial(keys.get, name))
-        layout = _plain_destination(mover, target)
-        mover.total += len(refs) + len(links)
-        mover.write(_export_writes(mover, origin.logs, refs, layout, find, _erased_keys(links)))
-        mover.write(Write(_link_name(link), partial(_export_link, layout, link)) for link in links)
-        _copy_plain(mover, origin, target)
+        mover.total += len(links)
+        with _filling_plain(mover, target) as layout:
+            mover.write(_export_writes(mover, origin.logs, refs, layout, find, _erased_keys(links)))
+            mover.write(
+                Write(_link_name(link), partial(_export_link, layout, link)) for link in links
+            )
+            if origin.plain is not None:
+                _copy_plain(mover, origin.plain, layout)
     return mover.result

@@ -8,7 +8,7 @@ from contextlib import suppress
 from sanning_anchor._support.user_input import moment
 from sanning_anchor.checks.absences import AllowedAbsences, Loss, judge_losses
 from sanning_anchor.checks.event_ids import EventIds
-from sanning_anchor.checks.findings import Findings
+from sanning_anchor.checks.findings import UNREAD_KINDS, Findings
 from sanning_anchor.checks.named_chains import NamedChains
 from sanning_anchor.checks.references import Follower, Resume, check_references
 from sanning_anchor.checks.runs import Runs
@@ -62,8 +62,9 @@ class Evidence:
         self.lost_ids |= inspection.lost_ids
 
     @property
-    def some_are_archived(self) -> bool:
-        return any(finding.kind == "archived" for finding in self.findings)
+    def unread_kind(self) -> str | None:
+        """The kind of a finding that says that some batch was not read, if there is one."""
+        return next((each.kind for each in self.findings if each.kind in UNREAD_KINDS), None)
 
     def judge_runs(self, allowed: AllowedAbsences, open_runs_wait: bool = False) -> None:
         """Steps 2 and 3 across the trail, and the forks of step 6."""
@@ -95,8 +96,7 @@ class Evidence:
         explained = {*may_have_expired, *self.findings.run_verdicts}
         for run_id in sorted(self.tally.runs_missing_a_base - explained):
             message = "contents continue from an earlier batch that cannot be found"
-            kind = "archived" if self.some_are_archived else "missing_content"
-            self.findings.add(kind, message, run_id or None)
+            self.findings.add(self.unread_kind or "missing_content", message, run_id or None)
 
     def check_references(self, source: Source, all_was_read: bool) -> None:
         """Step 8. Looks in `source` for the records that were not among those read."""

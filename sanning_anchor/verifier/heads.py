@@ -50,7 +50,7 @@ def heads(store: StoreLike, *, agent: str | None = None) -> dict[str, Any]:
     with open_existing(store) as opened:
         newest: dict[str, BatchRef] = {}
         for ref in opened.logs.find(Selection(agent=agent)):
-            if ref.writer and ref.number >= newest.get(ref.writer, ref).number:
+            if ref.writer and not ref.absence and ref.number >= newest.get(ref.writer, ref).number:
                 newest[ref.writer] = ref
 
         def read(ref: BatchRef) -> dict[str, Any]:

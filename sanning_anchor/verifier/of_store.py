@@ -80,6 +80,9 @@ class StoreExamination:
         request, evidence = self._request, self._evidence
         covers_losses = request.extent == "writers" and not self._resumes
         if layout := self._store.plain:
+            if layout.is_unfinished():
+                message = "an export or copy into this folder has not finished. Run it again"
+                evidence.findings.add("absent_batch", message)
             found = store_files.exported_checkpoints(
                 layout, request.trust, request.filters.agent, evidence.findings
             )
@@ -251,7 +254,7 @@ class StoreExamination:
             lambda writer, run_id: (
                 (is_cut or allows_work) and writers.run_may_go_on(writer, run_id, allows_work)
             ),
-            self._evidence.some_are_archived,
+            self._evidence.unread_kind,
         )
 
     def _judge_named_chains(self, compared: dict[str, str]) -> None:
@@ -263,7 +266,7 @@ class StoreExamination:
             each.id for each in self._scope.writers if not each.closed and each.id not in judged
         ]
         survey.read_named_links_of({writer_id: compared[writer_id] for writer_id in crashed})
-        removed = "archived" if evidence.some_are_archived else "missing_record"
+        removed = evidence.unread_kind or "missing_record"
 
         def kind_for(writer_id: str, time: str) -> str | None:
             if writer_id in at_work or not self._request.selection.overlaps(time, time):

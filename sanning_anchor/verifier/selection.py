@@ -80,7 +80,7 @@ class ProvingSearch:
             elif (
                 self._may_skip
                 and label.is_format_2(ref.label)
-                and not (ref.number in needed or ref.problem)
+                and not (ref.number in needed or ref.problem or ref.absence)
             ):
                 self._sampled.setdefault(writer.id, [])
             else:

@@ -6,9 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from sanning_anchor import Link, StoreUnavailableError, doctor, open_key_store, open_log_store
-from sanning_anchor.testing import SampleWriter
+from sanning_anchor import Link, StoreUnavailableError, copy, doctor, open_key_store, open_log_store
+from sanning_anchor.testing import MemoryStore, SampleWriter
 from sanning_anchor_backends.postgres import writing
+from tests.audit.scenes import Run, a_moment, judged, keys_of, whole_run
 from tests.backends.test_postgres_faults import contents
 from tests.support.postgres import either, running_postgres, running_standby, sql
 from tests.support.servers import eventually
@@ -104,16 +105,39 @@ def test_a_writer_sends_again_what_a_failover_lost(pair, caplog):
     assert "ERROR" not in caplog.text
 
 
-def test_a_loss_beyond_what_the_writer_holds_is_logged(pair, caplog, monkeypatch):
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_loss_beyond_what_the_writer_keeps_is_signed(pair, monkeypatch, separate):
     primary, standby = pair
-    monkeypatch.setattr(writing, "KEPT_BYTES", 8000)
-    writer = SampleWriter()
-    with closing(open_log_store(either(*pair))) as store:
-        store.prepare()
+    monkeypatch.setattr(writing, "KEPT_BYTES", 16_000)
+    url, chains = either(*pair), {"chain_store": MemoryStore()} if separate else {}
+    with anchorer_on(url, lease=0.3, delegate=separate, **chains) as anchorer:
+        before, spanning = whole_run(anchorer, "1"), Run(anchorer, "2").cut()
+        anchorer.anchor(b"0", chain="ledger")
         catch_up(primary, standby)
         standby.stop()
-        for _ in range(10):
-            store.append(writer.batch())
+        whole_run(anchorer, "3")
+        for number in range(8):
+            time.sleep(0.06)
+            spanning.tool().cut()
+            anchorer.anchor(b"%d" % number, chain="ledger")
+        copy(url, old_primary := MemoryStore())
         fail_over(primary, standby)
-        store.append(writer.batch())
-    assert "may have lost older writes" in caplog.text
+        spanning.tool().cut()
+        later = a_moment()
+        spanning.end()
+        anchorer.anchor(b"last", chain="ledger")
+    assert {(gap.event_type, gap.status) for gap in anchorer.gaps} == {
+        ("lost_batches", "undelivered")
+    }
+    assert "the log store lost batches" in anchorer.health().last_error
+    copy(url, twin := MemoryStore(), agent="claims-triage")
+    for store in (url, twin):
+        for asked in ({}, {"case": "2"}, {"case": "3"}, {"run": spanning.id}, {"tool": "lookup"}):
+            verdict, kinds = judged(store, **asked, **chains)
+            assert (verdict, "absent_batch" in kinds) == ("incomplete", True), asked
+        assert judged(store, start=later, **chains)[0] != "failed"
+        assert judged(store, run=before.id, **chains)[0] != "failed"
+    copy(old_primary, url)
+    assert_verified(url, **chains)
+    del twin.objects.data[keys_of(twin, "_0000000000_")[0]]
+    assert judged(twin, **chains)[0] == "failed"

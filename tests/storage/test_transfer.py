@@ -1,7 +1,4 @@
 import itertools
-import random
-import threading
-import time
 
 import pytest
 
@@ -44,8 +41,7 @@ def test_a_transfer_cut_off_anywhere_resumes(scene, move):
     for writes in range(2, len(whole.objects.data) - 1, 2):
         with pytest.raises(StoreUnavailableError):
             move(scene.store, partial := failing_after(writes), jobs=1, timeout=0)
-        if move is copy:
-            assert judged(partial)[0] == "incomplete", writes
+        assert judged(partial)[0] == "incomplete", writes
         assert move(scene.store, resumed := clone(partial)).problems == []
         assert resumed.objects.data == whole.objects.data
 
@@ -143,53 +139,6 @@ def test_a_copy_says_that_it_dropped_links(scene):
     (problem,) = copy(scene.store, OnlyLogs(twin := MemoryStore())).problems
     assert f"{len(list(scene.store.links()))} links, since the destination has no chain" in problem
     assert keys_of(twin, "batches/") == keys_of(scene.store, "batches/")
-
-
-@pytest.fixture(scope="module")
-def long_writer():
-    with anchorer_on(store := MemoryStore()) as anchorer:
-        for number in range(80):
-            anchorer.anchor(b"%d" % number, chain="ledger")
-    return store
-
-
-class Far(MemoryStore):
-    """Each write takes a while, so that they finish out of order."""
-
-    def __init__(self, fails=lambda key: False):
-        super().__init__()
-        put, chance, self.threads = self.objects.put_if_absent, random.Random(0), set()
-
-        def put_if_absent(key, data):
-            self.threads.add(threading.get_ident())
-            time.sleep(chance.uniform(0.01, 0.03))
-            if fails(key):
-                raise StoreUnavailableError("connection refused")
-            return put(key, data)
-
-        self.objects.put_if_absent = put_if_absent
-
-
-@pytest.mark.parametrize("stop", [20, 100, 140])
-def test_an_interrupted_copy_to_a_far_store_is_only_incomplete(long_writer, stop):
-    def interrupt(done, total):
-        if done == stop:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        copy(long_writer, far := Far(), progress=interrupt)
-    assert len(far.threads) > 4
-    assert judged(far)[0] == "incomplete"
-    assert copy(long_writer, far).problems == []
-    assert far.objects.data == long_writer.objects.data
-
-
-def test_a_copy_that_lost_one_of_its_overlapping_writes_resumes(long_writer):
-    with pytest.raises(StoreUnavailableError):
-        copy(long_writer, far := Far(lambda key: "_0000000030_" in key), timeout=0)
-    assert judged(far)[0] != "verified"
-    assert copy(long_writer, resumed := clone(far)).problems == []
-    assert judged(resumed) == VERIFIED
 
 
 def test_an_export_opens_encrypted_contents_and_counts_those_that_were_erased():

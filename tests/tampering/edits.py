@@ -13,6 +13,7 @@ from msgspec.structs import replace
 import sanning_anchor as api
 from sanning_anchor.formats.lease import Grant, Lease
 from sanning_anchor.formats.links import parse_link
+from sanning_anchor.storage import notices
 from tests.audit.forging import flipped, rewrite, signed_anew, under_its_stolen_key
 from tests.audit.scenes import OTHER_SIGNER, keys_of, whole_run
 from tests.support.trail import anchorer_on
@@ -227,11 +228,19 @@ def plant_beyond_a_certificate(store, chance):
         whole_run(anchorer, "4471")
 
 
+def announce_a_removed_batch(store, chance):
+    """Makes it look as if a copy had yet to bring it."""
+    key = _batch(store, chance)[0]
+    _delete(store, [key])
+    store.objects.data.update(notices.notices_for([key]).values())
+
+
 EDITS = (
     *(delete_an_object, delete_a_run, cut_a_writer, remove_a_writer, remove_a_day, rename, move),
     *(swap, replay, plant, sign_anew, flip_a_bit, edit_a_batch, edit_a_batch),
     *(put_a_parked_claim_in_anothers_place, close_up_a_parked_claim),
     *(claim_anothers_place, mislead_the_search_for_a_period, plant_beyond_a_certificate),
+    announce_a_removed_batch,
 )
 
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from sanning_anchor import PerProcess, UsageError
 from sanning_anchor_backends.postgres.address import parse_address
 from sanning_anchor_backends.postgres.pool import Parameters, Pool, Row
 from sanning_anchor_backends.postgres.schema import Tables
 from sanning_anchor_backends.postgres.writing import Write, Writes
-
-T = TypeVar("T")
 
 _PAGE_ROWS = 1000
 
@@ -73,7 +71,7 @@ class Database:
             after = f"and ({columns}) > ({', '.join(f'%({name})s' for name in names)})"
             given = {**given, **dict(zip(names, page[-1], strict=False))}
 
-    def _write(self, call: str, *arguments: Any) -> bool | None:
+    def _write(self, *writes: Write) -> list[bool | None]:
         if not self._prepared:
             self.prepare()
-        return self._writes.get().make(self._pool.get(), Write(call, arguments))
+        return self._writes.get().make(self._pool.get(), writes)

@@ -1,7 +1,7 @@
 """The log store and chain store in a database."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import orjson
@@ -16,12 +16,38 @@ from sanning_anchor import (
     Selection,
     StoreError,
 )
-from sanning_anchor.plugins import LABEL_PATTERN, MAX_SAFE_INTEGER, pack_contents
+from sanning_anchor.plugins import (
+    LABEL_PATTERN,
+    MAX_SAFE_INTEGER,
+    BatchRange,
+    Rounds,
+    pack_contents,
+)
 from sanning_anchor_backends.postgres import columns, protections, reading, schema
 from sanning_anchor_backends.postgres.database import Database
 from sanning_anchor_backends.postgres.finding import Search, starts_with
+from sanning_anchor_backends.postgres.writing import Write
 
 _LABEL = re.compile(LABEL_PATTERN, re.ASCII)
+
+
+def _appending(batch: Batch) -> Write:
+    arguments = (
+        *columns.batch_cells(batch),
+        *batch.signed,
+        batch.index_bytes,
+        pack_contents(batch.entries),
+        orjson.dumps(list(columns.mentions(batch))).decode(),
+        orjson.dumps([columns.record_cells(entry, batch) for entry in batch.entries]).decode(),
+        [entry.envelope for entry in batch.entries],
+        [entry.record for entry in batch.entries],
+    )
+    it = batch.checkpoint
+    return Write(
+        "append_batch(%s, %s, %s, %s, %s, %s, %b, %b, %b, %b, %s, %s, %b, %b)",
+        arguments,
+        BatchRange(it.agent_id, it.writer, it.batch, it.batch, it.interval_start, it.interval_end),
+    )
 
 
 class PostgresStore(Database):
@@ -49,19 +75,20 @@ class PostgresStore(Database):
         )
 
     def append(self, batch: Batch) -> None:
-        created = self._write(
-            "append_batch(%s, %s, %s, %s, %s, %s, %b, %b, %b, %b, %s, %s, %b, %b)",
-            *columns.batch_cells(batch),
-            *batch.signed,
-            batch.index_bytes,
-            pack_contents(batch.entries),
-            orjson.dumps(list(columns.mentions(batch))).decode(),
-            orjson.dumps([columns.record_cells(entry, batch) for entry in batch.entries]).decode(),
-            [entry.envelope for entry in batch.entries],
-            [entry.record for entry in batch.entries],
-        )
-        if not created:
-            self._confirm_held(batch)
+        self._append_all([batch])
+
+    def append_rounds(self, batches: Sequence[Batch]) -> Rounds:
+        """One transaction."""
+        return [[partial(self._append_all, batches)]]
+
+    def _append_all(self, batches: Sequence[Batch]) -> None:
+        results = self._write(*map(_appending, batches))
+        for batch, created in zip(batches, results, strict=True):
+            if not created:
+                self._confirm_held(batch)
+
+    def lost_batches(self) -> Iterable[BatchRange]:
+        return self._writes.get().lost
 
     def _confirm_held(self, batch: Batch) -> None:
         ref = self._ref(batch.checkpoint.writer, batch.checkpoint.batch)
@@ -91,7 +118,8 @@ class PostgresStore(Database):
         return query.batch_from(*self._existing().run(partial(query.fetch, ref=ref)))
 
     def create(self, link: Link) -> bool:
-        return self._write("place_link(%s, %s, %b)", link.chain, link.number, link.data) is not None
+        write = Write("place_link(%s, %s, %b)", link[:3], is_claim=link.chain.endswith("/leases"))
+        return self._write(write) != [None]
 
     def _links_where(self, condition: str) -> str:
         return f"select chain, number, data from {self._schema}.links where {condition}"

@@ -1,25 +1,33 @@
 """Makes writes, and makes them again if a failover lost them.
 
 A standby that was behind when it took over lacks the newest commits. Each write therefore names the
-server that took the last one, and is held back if another has taken its place.
+server that took the last one, and is held back if another has taken its place. Of writes that are
+too old to be kept, it remembers which batches they were, so that their writer can sign the loss.
 """
 
 import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import datetime
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+from sanning_anchor.plugins import BatchRange
 from sanning_anchor_backends.postgres.address import Address
-from sanning_anchor_backends.postgres.pool import Connection, Pool
+from sanning_anchor_backends.postgres.columns import selected
+from sanning_anchor_backends.postgres.pool import Connection, Pool, Row
 
 logger = logging.getLogger("sanning_anchor")
 
 KEPT_BYTES = 32 * 2**20
 KEPT_SECONDS = 3600
+_REMEMBERED_SECONDS = 7 * 86_400
+_KEPT_CLAIMS = 1024
 _BYTES_OF_BOOKKEEPING = 1024
 _SERVER = "pg_postmaster_start_time()"
 """Tells servers apart, and a server from itself before a restart, also behind pgbouncer."""
@@ -33,6 +41,10 @@ class Write(NamedTuple):
 
     call: str
     arguments: tuple[Any, ...]
+    batch: BatchRange | None = None
+    """The batch that it appends, if any."""
+    is_claim: bool = False
+    """A claim is kept for longer, since a hole among claims would read as a removed writer."""
 
 
 def _size(value: object) -> int:
@@ -57,24 +69,51 @@ class Writes:
         self._recent: deque[_Kept] = deque()
         self._bytes = 0
         self._forgot_some = False
+        self._older_claims: deque[Write] = deque(maxlen=_KEPT_CLAIMS)
+        self._older_batches: dict[str, tuple[BatchRange, float]] = {}
+        """By writer, oldest first, with the time of the last write."""
+        self.lost: tuple[BatchRange, ...] = ()
 
-    def make(self, pool: Pool, write: Write) -> bool | None:
-        """Returns what the function returned, once the server has all recent writes too."""
-        query = (
-            f"select {_SERVER}, case when {_SERVER} = coalesce(%s, {_SERVER}) "
-            f'then "{self._address.schema}".{write.call} end'
-        )
+    def make(self, pool: Pool, writes: Sequence[Write]) -> list[bool | None]:
+        """Makes writes in one transaction, once the server has all the recent ones too.
+
+        Returns what each function returned.
+        """
         while True:
             expected = self._server
-            ((server, result),) = pool.rows(query, (expected, *write.arguments))
+            rows = pool.run(partial(self._send, writes=writes, expected=expected))
+            server, results = rows[0][0], [result for _, result in rows]
             with self._lock:
                 self._server = self._server or server
                 if server != self._server:
-                    self._server = pool.run(partial(self._send_again, known=self._server))
+                    self._server = pool.run(self._send_again)
                 elif expected in (None, server):
-                    if result is not None:
-                        self._keep(write)
-                    return None if result is None else bool(result)
+                    for write, result in zip(writes, results, strict=True):
+                        if result is not None:
+                            self._keep(write)
+                    return results
+
+    def _send(
+        self, connection: Connection, writes: Sequence[Write], expected: datetime | None = None
+    ) -> list[Row]:
+        """Returns the server and the result for each. Another than the `expected` makes none."""
+        rows: list[Row] = []
+        transaction = connection.transaction() if len(writes) > 1 else nullcontext()
+        with transaction, connection.cursor(binary=True) as cursor:
+            for call, alike in groupby(writes, attrgetter("call")):
+                query = (
+                    f"select {_SERVER}, case when {_SERVER} = coalesce(%s, {_SERVER}) "
+                    f'then "{self._address.schema}".{call} end'
+                )
+                arguments = [(expected, *write.arguments) for write in alike]
+                if len(arguments) == 1:
+                    cursor.execute(query, arguments[0])
+                else:
+                    cursor.executemany(query, arguments, returning=True)
+                rows += cursor.fetchall()
+                while cursor.nextset():
+                    rows += cursor.fetchall()
+        return rows
 
     def _keep(self, write: Write) -> None:
         now = time.monotonic()
@@ -83,24 +122,55 @@ class Writes:
         while self._recent and (
             self._bytes > KEPT_BYTES or now - self._recent[0].time > KEPT_SECONDS
         ):
-            self._bytes -= self._recent.popleft().size
-            self._forgot_some = True
+            self._let_go(self._recent.popleft())
 
-    def _send_again(self, connection: Connection, known: datetime | None) -> datetime | None:
-        """Repeats the recent writes in one transaction. Returns the server that now has them."""
-        results = []
-        with connection.transaction(), connection.cursor(binary=True) as cursor:
-            ((server,),) = cursor.execute(f"select {_SERVER}").fetchall()
-            if server == known:
-                return known
-            for call, run in groupby((kept.write for kept in self._recent), lambda each: each.call):
-                query = f'select "{self._address.schema}".{call}'
-                cursor.executemany(query, (write.arguments for write in run), returning=True)
-                results += cursor.fetchall()
-                while cursor.nextset():
-                    results += cursor.fetchall()
-        self._report([result for (result,) in results])
-        return server  # type: ignore[no-any-return]
+    def _let_go(self, kept: _Kept) -> None:
+        self._bytes -= kept.size
+        self._forgot_some = True
+        if kept.write.is_claim:
+            self._older_claims.append(kept.write)
+        if new := kept.write.batch:
+            older = self._older_batches
+            old, _ = older.pop(new.writer, (new, 0))
+            older[new.writer] = old.including(new), kept.time
+            while kept.time - older[oldest := next(iter(older))][1] > _REMEMBERED_SECONDS:
+                del older[oldest]
+
+    def _send_again(self, connection: Connection) -> datetime | None:
+        """Repeats the kept writes in one transaction. Returns the server that now has them."""
+        with connection.transaction():
+            server: datetime = connection.execute(f"select {_SERVER}").fetchall()[0][0]
+            if server == self._server:
+                return server
+            lost = self._find_lost_batches(connection) if self._older_batches else []
+            claims = self._send(connection, self._older_claims)
+            recent = self._send(connection, [kept.write for kept in self._recent])
+        self.lost = tuple(dict.fromkeys((*self.lost, *lost)))
+        self._report([result for _, result in claims + recent])
+        if self._forgot_some and not (recent and recent[0][1] is False):
+            logger.error("%s may have lost older writes than are kept", self._address.shown)
+        return server
+
+    def _find_lost_batches(self, connection: Connection) -> list[BatchRange]:
+        """A standby holds a start of each writer's batches. What follows that is lost."""
+        older = [each for each, _ in self._older_batches.values()]
+        query = f"""
+            select newest.* from unnest(%s::text[], %s::bigint[]) as older (writer, last), lateral (
+                select writer, batch, {selected("interval_end")}
+                from "{self._address.schema}".batches
+                where writer = older.writer and batch <= last order by batch desc limit 1
+            ) as newest
+        """
+        rows = connection.execute(
+            query, [[each.writer for each in older], [each.last for each in older]]
+        )
+        newest = {writer: (number, end) for writer, number, end in rows}
+        lost = []
+        for each in older:
+            number, end = newest.get(each.writer, (each.first - 1, each.start))
+            if number < each.last:
+                lost.append(each._replace(first=number + 1, start=min(end, each.end)))
+        return lost
 
     def _report(self, results: list[bool | None]) -> None:
         shown = self._address.shown
@@ -109,8 +179,4 @@ class Writes:
         if taken := results.count(None):
             logger.error(
                 "%s lost %d links in a failover, and others took their places", shown, taken
-            )
-        if self._forgot_some and results[:1] != [False]:
-            logger.error(
-                "%s may have lost older writes than this process still holds: run verify", shown
             )

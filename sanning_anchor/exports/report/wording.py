@@ -25,6 +25,7 @@ FINDINGS = {
     "run_not_closed": "A run has no recorded end",
     "writer_not_closed": "A recording process is still running, or stopped abruptly",
     "before_period": "Some records of a run may lie before the period, and are not here",
+    "absent_batch": "Some records have not arrived in the store, or the store lost them",
     "archived": "Some records are in cold storage, and could not be read",
     "erasure_not_finished": "An erasure was begun, but not finished",
     "withheld": "Some contents were left out of the pack",

@@ -1,0 +1,58 @@
+"""Lists the batches that a writer signed as lost among those that the store holds."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from sanning_anchor.checks.findings import Findings
+from sanning_anchor.checks.links import check_link
+from sanning_anchor.checks.trust import Trust
+from sanning_anchor.errors import ArchivedError
+from sanning_anchor.formats.batch import Batch
+from sanning_anchor.formats.links import LOSSES, LostBatches
+from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Depth, LogStore, Selection
+
+_MOST_BATCHES = 2**20
+"""Of one link. Only the last so many are listed, which bounds the work that a false one causes."""
+
+
+@dataclass(frozen=True)
+class _WithLostBatches:
+    store: LogStore
+    losses: tuple[LostBatches, ...]
+
+    def append(self, batch: Batch) -> None:
+        self.store.append(batch)
+
+    def find(self, selection: Selection) -> Iterator[BatchRef]:
+        yield from self.store.find(selection)
+        lost = {
+            (ref.writer, ref.number): ref
+            for loss in self.losses
+            if selection.agent in (None, loss.agent_id) and selection.overlaps(loss.start, loss.end)
+            for ref in self._absent(loss)
+        }
+        yield from lost.values()
+
+    def _absent(self, loss: LostBatches) -> Iterator[BatchRef]:
+        """Some may have been put back since, from the old server."""
+        found = self.store.find(Selection(loss.agent_id, start=loss.start, end=loss.end))
+        held = {ref.number for ref in found if ref.writer == loss.writer}
+        name = f"batches {loss.first} to {loss.last} of writer {loss.writer}"
+        for number in range(loss.first, loss.last + 1)[-_MOST_BATCHES:]:
+            if number not in held:
+                yield BatchRef(name, loss.writer, number, loss.start, loss.end, absence="lost")
+
+    def read(self, ref: BatchRef, depth: Depth = Depth.CONTENTS) -> Batch:
+        if ref.absence == "lost":
+            raise ArchivedError(f"the store lost {ref.name}")
+        return self.store.read(ref, depth)
+
+
+def with_lost_batches(store: LogStore, chains: Iterable[ChainStore], trust: Trust) -> LogStore:
+    """`store`, or a view of it that also lists what was lost. An unsound link excuses nothing."""
+    losses = []
+    for link in (link for each in chains for link in each.links(LOSSES)):
+        findings = Findings()
+        if isinstance(loss := check_link(link, trust, findings), LostBatches) and not findings:
+            losses.append(loss)
+    return _WithLostBatches(store, tuple(losses)) if losses else store
