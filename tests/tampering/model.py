@@ -249,6 +249,8 @@ def asking_the_release(release, folder):
         for key, data in store.objects.data.items():
             (folder / key).parent.mkdir(parents=True, exist_ok=True)
             (folder / key).write_bytes(data)
+        # An edit that plants a run of format 2 leaves this, and the release would refuse to answer.
+        (folder / "sanning-logstore.json").unlink(missing_ok=True)
         return release("ask", str(folder), [each.key for each in keys], question, str(scratch))
 
     return ask
