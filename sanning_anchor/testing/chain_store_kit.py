@@ -5,6 +5,9 @@ from functools import partial
 from sanning_anchor.plugins.protocols import ChainStore, Drainable, Link, SeekableChainStore
 from sanning_anchor.testing.samples import race
 
+_RANGES = ((0, None), (1, 2), (2, 2), (3, None), (2, 9), (4, 4), (5, None))
+"""Of a chain of four links: all, parts, and what reaches or lies past its end."""
+
 
 def _offer(store: ChainStore, number: int, racer: int) -> bool:
     return store.create(Link("a/race", number, b"racer %d" % racer))
@@ -69,15 +72,7 @@ class ChainStoreConformance:
             assert sorted(chain_store.first_words()) == ["a", "a-b", "a0", "b"]
             for name in ("a/leases", "b/c/d"):
                 links = [Link(name, number, name.encode()) for number in range(4)]
-                for first, last in (
-                    (0, None),
-                    (1, 2),
-                    (2, 2),
-                    (3, None),
-                    (2, 9),
-                    (4, 4),
-                    (5, None),
-                ):
+                for first, last in _RANGES:
                     wanted = links[first : None if last is None else last + 1]
                     assert sorted(chain_store.links_between(name, first, last)) == wanted
 

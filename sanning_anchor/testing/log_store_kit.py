@@ -15,7 +15,7 @@ from sanning_anchor.formats.statement import Signed
 from sanning_anchor.plugins.protocols import Depth, Drainable, LogStore, Selection
 from sanning_anchor.testing.samples import SampleWriter, race
 
-ODD_CONTENTS = (
+_ODD_CONTENTS = (
     *(b"", b"\0", b"\n", b"null", b'"quoted"', b'{"a":\n1}', b"{\xff\xfe", b"\r\n", b"\\x00"),
     *(b'{"a":"\\u0000\\ud83d","n":1.0e2}', "é😀".encode(), bytes(range(256)), None),
 )
@@ -64,7 +64,7 @@ class LogStoreConformance:
         writer = SampleWriter("Odd.agent:id")
         names = {"gen_ai": {"tool": {"name": "a\0'b\"%s😀"}, "request": {"model": 1e-7}}}
         written = [
-            writer.batch(ODD_CONTENTS, run_id=str(uuid.uuid4()), metadata=names),
+            writer.batch(_ODD_CONTENTS, run_id=str(uuid.uuid4()), metadata=names),
             writer.batch([]),
             writer.batch([random.Random(1).randbytes(6 * 2**20)]),
         ]
@@ -76,8 +76,9 @@ class LogStoreConformance:
         batch = SampleWriter().batch()
         log_store.append(batch)
         (ref,) = log_store.find(Selection())
-        said = batch.checkpoint
-        assert ref[1:5] == (said.writer, said.batch, said.interval_start, said.interval_end)
+        checkpoint = batch.checkpoint
+        assert (ref.writer, ref.number) == (checkpoint.writer, checkpoint.batch)
+        assert (ref.start, ref.end) == (checkpoint.interval_start, checkpoint.interval_end)
         assert ref.problem is None
 
     def test_a_listed_label_is_the_batchs_own(self, log_store: LogStore) -> None:
@@ -119,8 +120,10 @@ class LogStoreConformance:
         log_store.append(batch)
         (ref,) = log_store.find(Selection())
         _assert_same([log_store.read(ref, Depth.INDEX)], [replace(batch, entries=[])])
-        bare = [Entry(entry.envelope, entry.record, None) for entry in batch.entries]
-        _assert_same([log_store.read(ref, Depth.RECORDS)], [replace(batch, entries=bare)])
+        without_content = [Entry(entry.envelope, entry.record, None) for entry in batch.entries]
+        _assert_same(
+            [log_store.read(ref, Depth.RECORDS)], [replace(batch, entries=without_content)]
+        )
 
     def test_appending_again_stores_nothing_twice(self, log_store: LogStore) -> None:
         batch = SampleWriter().batch()
@@ -173,7 +176,7 @@ class LogStoreConformance:
     def test_racing_writers_all_arrive_past_a_page(self, log_store: LogStore) -> None:
         def write(_: int) -> list[tuple[str, int]]:
             writer = SampleWriter()
-            batches = [writer.batch() for _ in range(-(-self.many // 6))]
+            batches = [writer.batch() for _ in range(self.many // 6 + 1)]
             for batch in batches:
                 log_store.append(batch)
             return [(batch.checkpoint.writer, batch.checkpoint.batch) for batch in batches]
@@ -198,7 +201,7 @@ class LogStoreConformance:
         writer = SampleWriter()
         batch = writer.batch(time=start)
         longer = msgspec.structs.replace(batch.checkpoint, interval_end=end)
-        batch = replace(batch, signed=Signed.of("checkpoint", longer, writer._sign))
+        batch = replace(batch, signed=Signed.of("checkpoint", longer, writer.sign))
         log_store.append(batch)
         for first, last in ((None, start), (midnight, midnight), (end, None)):
             _assert_same(_stored(log_store, Selection(start=first, end=last)), [batch])

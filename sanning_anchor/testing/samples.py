@@ -34,7 +34,7 @@ class SampleWriter:
         )
         self._previous: Tip | None = None
 
-    def _sign(self, message: bytes) -> bytes:
+    def sign(self, message: bytes) -> bytes:
         return self._key.sign(message).signature
 
     def batch(
@@ -56,11 +56,11 @@ class SampleWriter:
             content = Content(data, sha256(data or b""), len(data or b""))
             encoded = canonical({**run, **(metadata or {})})
             item.build(Parts(self.identity.agent_id, content, encoded, run_id), GENESIS)
-            item.sign("dev", self.identity.public_key, self._sign)
+            item.sign("dev", self.identity.public_key, self.sign)
             entries.append(Entry(item.envelope or b"", item.record or b"", data))
         batch = seal(
             self.identity,
-            self._sign,
+            self.sign,
             number=self._previous.mark.batch + 1 if self._previous else 0,
             previous=self._previous,
             entries=entries,

@@ -1,7 +1,8 @@
 import re
+import time
 import uuid
 from base64 import b64decode
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -67,6 +68,27 @@ def test_rotation_changes_no_running_signer(root, key, url):
     pinned, latest = open_signer(f"{url}?key_version=1"), open_signer(url)
     assert all(map(signs, (running, pinned, latest)))
     assert running.public_key() == pinned.public_key() == first != latest.public_key()
+
+
+def test_a_token_is_renewed_while_its_signer_is_idle(root, url, policy, monkeypatch):
+    root.sys.create_or_update_policy("idle", policy)
+    token = root.auth.token.create(policies=["idle"], ttl="4s")["auth"]["client_token"]
+    monkeypatch.setenv("VAULT_TOKEN", token)
+    with closing(open_signer(url)) as signer:
+        signer.public_key()
+        time.sleep(4.5)
+        assert signs(signer)
+
+
+def test_a_token_that_is_replaced_in_its_file(root, url, policy, monkeypatch, tmp_path):
+    monkeypatch.delenv("VAULT_TOKEN")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".vault-token").write_text(first := token_with(root, policy))
+    with anchorer_on(MemoryStore(), signer=url) as anchorer:
+        (tmp_path / ".vault-token").write_text(token_with(root, policy))
+        root.auth.token.revoke(first)
+        assert anchorer.anchor(b"step").status == "delivered"
+    assert not anchorer.gaps
 
 
 def test_a_retired_version_is_refused_for_good(root, key, url):

@@ -440,5 +440,10 @@ def test_the_plugin_that_they_are_made_from_passes(check):
     )
 
 
+def test_a_failed_check_shows_the_values_that_it_compared():
+    with pytest.raises(AssertionError, match="a/none"):
+        run("test_an_empty_store_has_no_keys", InventsKeys)
+
+
 def test_every_check_is_shown_to_fail():
     assert {check for _, check in BROKEN} == set(CHECKS)

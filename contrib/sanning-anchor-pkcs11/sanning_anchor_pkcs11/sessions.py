@@ -31,6 +31,7 @@ class _Login(NamedTuple):
 
 _PIN_REFUSED = (pkcs11.PinIncorrect, pkcs11.PinInvalid, pkcs11.PinLenRange)
 _initialized_by: dict[str, int | None] = {}
+"""For each module, the id of the process that initialized it. None asks for that to be redone."""
 _refused_pins: set[tuple[Place, str | None]] = set()
 _logins: PerProcess[dict[Place, _Login]] = PerProcess(dict)
 
@@ -54,7 +55,7 @@ def _log_in(uri: Uri) -> pkcs11.Session:
     if login := _logins.get().get(place):
         if login.pin == pin:
             return login.session
-        # Only the token can judge another PIN, and only once nobody is logged in.
+        # A token checks a PIN only while nobody is logged in, so log out to try this one.
         forget(login.session)
     try:
         session = token.open(user_pin=pin)
@@ -73,6 +74,7 @@ def is_open(session: pkcs11.Session) -> bool:
 
 
 def forget(session: pkcs11.Session) -> None:
+    """Closes the session, so that its signers log in again."""
     for place, login in list(_logins.get().items()):
         if login.session is session:
             del _logins.get()[place]

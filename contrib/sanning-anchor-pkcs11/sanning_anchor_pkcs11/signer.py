@@ -12,7 +12,7 @@ from sanning_anchor_pkcs11 import sessions
 from sanning_anchor_pkcs11.uri import Uri
 
 _OCTET_STRING_OF_32 = b"\x04\x20"
-_LASTING = {
+_PERMANENT_ERRORS = {
     pkcs11.PinLocked: "the PIN is locked",
     pkcs11.PinExpired: "the PIN has expired",
     pkcs11.MechanismInvalid: "the token cannot sign with CKM_EDDSA",
@@ -36,7 +36,7 @@ class Pkcs11Signer:
         if self._public_key is None:
             with self._using_token() as session:
                 point = bytes(self._find(session, ObjectClass.PUBLIC_KEY)[Attribute.EC_POINT])
-            # The standard has been read both ways: wrapped in DER, and bare.
+            # Some tokens wrap the point in DER, and others give it bare.
             if point[:-32] not in (_OCTET_STRING_OF_32, b""):
                 raise self._error("it is on another curve, and must be Ed25519")
             self._public_key = point[-32:]
@@ -81,8 +81,8 @@ class Pkcs11Signer:
                 why = f"no token matches {self._uri.token}"
                 raise self._error(why, SignerUnavailableError) from None
             except pkcs11.PKCS11Error as error:
-                if lasting := _LASTING.get(type(error)):
-                    raise self._error(lasting) from None
+                if reason := _PERMANENT_ERRORS.get(type(error)):
+                    raise self._error(reason) from None
                 if self._session:
                     sessions.forget(self._session)
                 why = f"the token answered {type(error).__name__} {error}".strip()
