@@ -67,7 +67,7 @@ class Draft(msgspec.Struct):
         files = self._read_files() if self.files else ()
         content: Content | Exception
         try:
-            content = self.fault or Content.of(run.snapshots.take(self.given, hurried))
+            content = self.fault or run.snapshots.take(self.given, hurried)
         except NeedsTime:
             raise
         except Exception as error:

@@ -87,7 +87,7 @@ class FileReader:
             except _Unreadable as why:
                 cause = {"reason": why.reason, "message": why.message}
                 exact = snapshots.take({**known(name=name, path=path), **cause})
-                yield FileRecord("artifact_unreadable", Content.of(exact), {**described, **cause})
+                yield FileRecord("artifact_unreadable", exact, {**described, **cause})
             else:
                 described |= known(content_type=text(file.content_type))
                 described |= {"byte_length": content.length, "sha256": content.hash}

@@ -9,6 +9,7 @@ import orjson
 from sanning_anchor._support.randomness import RandomHex
 from sanning_anchor.capture.conversions import CONVERSIONS
 from sanning_anchor.capture.error_masking import ErrorMasking
+from sanning_anchor.capture.hashing import Hashing
 from sanning_anchor.capture.masking import LABELS, Masking
 from sanning_anchor.capture.walk import (
     TAG,
@@ -21,6 +22,7 @@ from sanning_anchor.capture.walk import (
     opened,
 )
 from sanning_anchor.errors import UsageError
+from sanning_anchor.recorder.outcome import Content
 
 _CONFIGURATION = (("metadata", LABELS), ("tags", ()), ("options", ()))
 _REPEATED = ("serialized", "invocation_params")
@@ -56,16 +58,17 @@ def _remember(key: bytes, frozen: object, secrets: set[str]) -> None:
 class Snapshots:
     """One for each run, as a file or a secret seen in one step must stay out of the later ones."""
 
-    __slots__ = ("_encodings", "_errors", "_masking", "_salts", "files")
+    __slots__ = ("_encodings", "_errors", "_hashing", "_masking", "_salts", "files")
 
     def __init__(self) -> None:
         self.files: dict[bytes, Any] = {}
         self._salts = RandomHex(16)
-        self._encodings: Encodings = {}
+        self._encodings = Encodings()
+        self._hashing = Hashing()
         self._errors = ErrorMasking()
         self._masking = Masking(self._errors.secrets)
 
-    def take(self, given: dict[str, Any], hurried: bool = False) -> bytes:
+    def take(self, given: dict[str, Any], hurried: bool = False) -> Content:
         """A step's content: strict JSON in UTF-8, salted, and without credentials.
 
         Raises `UsageError` past the limits on size. If `hurried`, a large value raises `NeedsTime`.
@@ -76,9 +79,9 @@ class Snapshots:
             # Masking raises `TypeError` at a key that is not text.
             # The quick walk may have passed a limit only by going round a cycle.
             pass
-        return self._encode(CarefulWalk(CONVERSIONS, self.files, {}, hurried), given)
+        return self._encode(CarefulWalk(CONVERSIONS, self.files, self._encodings, hurried), given)
 
-    def _encode(self, walk: Walk, given: dict[str, Any]) -> bytes:
+    def _encode(self, walk: Walk, given: dict[str, Any]) -> Content:
         repeated = {}
         for name in _REPEATED:
             if value := given.get(name):
@@ -94,7 +97,9 @@ class Snapshots:
             frozen |= repeated
         # Without it, a short content could be guessed from its hash once it is erased or withheld.
         frozen["salt"] = self._salts.take()
-        return encoded(frozen)
+        data = encoded(frozen)
+        self._encodings.trim(len(data))
+        return self._hashing.content(data)
 
     def _repeated(self, walk: Walk, value: object) -> object:
         """Masked configuration, which is walked and masked only when it is new."""

@@ -19,14 +19,28 @@ QUICK_ITEMS = 10_000
 """So many values, or containers, take a few milliseconds."""
 
 _QUICK_SIZE = 2 * 2**20
-_LARGEST_ENCODING = 2**16
-_MAX_ENCODINGS = 2048
+_LARGEST_ENCODING = 8 * 2**20
+_SPARE_ENCODINGS = 2**18
 _SURROGATE = re.compile("([\ud800-\udfff])")
+_UNCHANGED = frozenset((int, bool, type(None)))
 _DECIMAL_BITS = 10_000
 
 Conversion = Callable[["Walk", Any, int], Any]
-Encodings = dict[int, tuple[object, orjson.Fragment, int]]
-"""By the id of a mapping that a run has recorded: its pattern, its JSON, and the size of that."""
+
+
+class Encodings(dict[int, tuple[object, orjson.Fragment, int]]):
+    """By the id of a mapping that a run has recorded: its pattern, its JSON, and its size."""
+
+    size = 0
+    _largest_content = 0
+
+    def trim(self, content_length: int) -> None:
+        """Forgets all once they are far more than any one content of the run has needed."""
+        if content_length > self._largest_content:
+            self._largest_content = content_length
+        elif self.size > 4 * self._largest_content + _SPARE_ENCODINGS:
+            self.clear()
+            self.size = 0
 
 
 class NeedsCare(Exception):
@@ -119,12 +133,12 @@ class Walk(msgspec.Struct):
                 pass
         size, errors = self.size, len(self.errors)
         copy = self.mapping(value, depth)
-        size = self.size - size
-        if size > _LARGEST_ENCODING or len(self.errors) > errors:
+        if self.size - size > _LARGEST_ENCODING or len(self.errors) > errors:
             return copy
-        if len(self.encodings) >= _MAX_ENCODINGS:
-            self.encodings.clear()
-        fragment = orjson.Fragment(encoded(copy))
+        text = encoded(copy)
+        # A copy, as orjson's buffer is several times the text's size.
+        fragment, size = orjson.Fragment(bytes(memoryview(text))), len(text)
+        self.encodings.size += size
         _make_pattern(copy)
         self.encodings[id(value)] = copy, fragment, size
         return fragment
@@ -143,7 +157,7 @@ class Walk(msgspec.Struct):
                 copy[key] = self.mapping(item, depth) if item else {}
             elif kind is list or kind is tuple:
                 copy[key] = self.sequence(item, depth) if item else []
-            elif not (item is None or kind is int or kind is bool):
+            elif kind not in _UNCHANGED:
                 copy[key] = self.conversions[kind](self, item, depth)
         # As `spend`, without a call on the busiest path.
         self.size += size
@@ -170,7 +184,7 @@ class Walk(msgspec.Struct):
                 size += len(item)
             elif kind is dict:
                 copy[index] = self.mapping(item, depth + 1)
-            elif not (item is None or kind is int or kind is bool):
+            elif kind not in _UNCHANGED:
                 copy[index] = self.conversions[kind](self, item, depth + 1)
         self.size += size
         self.containers += 1
@@ -210,9 +224,6 @@ class CarefulWalk(Walk):
             while self._earliest == position < len(self._open):
                 self._open.popitem()
             self._earliest = min(outer, self._earliest)
-
-    def recurring(self, value: dict[str, Any], depth: int) -> Any:
-        return self.mapping(value, depth)
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:
         copy = value.copy()

@@ -107,8 +107,10 @@ class Sources:
                 found = source.find(probe, max(at - 4 * _PROBE_BYTES, 0), at + 5 * _PROBE_BYTES)
                 if found < 0 and (found := source.find(probe)) < 0:
                     continue
-                before = _agreeing(content, at, source, found, -min(at - start, found))
-                after = _agreeing(content, at, source, found, min(end - at, len(source) - found))
+                before = agreeing_bytes(content, at, source, found, -min(at - start, found))
+                after = agreeing_bytes(
+                    content, at, source, found, min(end - at, len(source) - found)
+                )
                 if before + after > best.length:
                     best = _Copy(at - before, nth, found - before, before + after)
                 if 2 * best.length >= end - start:
@@ -116,10 +118,15 @@ class Sources:
         return best if best.length >= _MIN_COPY_BYTES else None
 
 
-def _agreeing(content: bytes, at: int, source: bytes, found: int, reach: int) -> int:
-    """How many bytes agree from `at` and `found` on, or before them if `reach` is negative."""
+def agreeing_bytes(
+    content: bytes, at: int, source: bytes, found: int, reach: int, slack: int = 0
+) -> int:
+    """How many bytes agree from `at` and `found` on, or before them if `reach` is negative.
+
+    The count may be up to `slack` too low.
+    """
     view, agreed, most = memoryview(source), 0, abs(reach)
-    while agreed < most:
+    while agreed + slack < most:
         middle = (agreed + most + 1) // 2
         low, high = (agreed, middle) if reach > 0 else (-middle, -agreed)
         if content.startswith(view[found + low : found + high], at + low):

@@ -5,6 +5,9 @@ from contextlib import nullcontext
 
 import pytest
 from langchain_core.caches import InMemoryCache
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
 from pydantic import BaseModel
 
 from sanning_anchor import AnchorCallbackHandler
@@ -141,6 +144,32 @@ def test_running_totals_under_events(version, anchorer, store):
     with answering(server_sent(*chunks)) as url, AnchorCallbackHandler(anchorer) as handler:
         asyncio.run(run(client("chat", url), {"callbacks": [handler]}))
     assert stored_steps(store, "llm_end")[0].metadata["gen_ai"]["usage"] == COUNTS
+
+
+@pytest.mark.parametrize("name", [each for each in ANSWERS if "ollama" not in each])
+def test_each_client_passes_on_its_chunks_under_events(name, anchorer, store):
+    class Chunks(BaseCallbackHandler):
+        def on_llm_new_token(self, token, *, chunk=None, **options):
+            usages.append(chunk.message.usage_metadata)
+
+    usages = []
+    with answering(ANSWERS[name](True)) as url, AnchorCallbackHandler(anchorer) as handler:
+        config = {"callbacks": [handler, Chunks()]}
+        assert client(name, url).stream_events("q", config, version="v3").output
+    assert any(usages)
+    assert stored_steps(store, "llm_end")[0].metadata["gen_ai"]["usage"] == STREAMED_FACTS[name][2]
+
+
+@pytest.mark.parametrize(
+    ("read", "total", "signed"), [(30, 60, 100), (200, 300, 270), (200, 230, 200)]
+)
+def test_the_input_includes_cached_tokens(read, total, signed, anchorer, store):
+    usage = {"input_tokens": read, "output_tokens": 30, "total_tokens": total}
+    usage["input_token_details"] = {"cache_read": 60, "cache_creation": 10}
+    model = GenericFakeChatModel(messages=iter([AIMessage("a", usage_metadata=usage)]))
+    with AnchorCallbackHandler(anchorer) as handler:
+        model.invoke("q", {"callbacks": [handler]})
+    assert stored_steps(store, "llm_end")[0].metadata["gen_ai"]["usage"]["input_tokens"] == signed
 
 
 @both_ways

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from inspect import signature
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 from langchain.agents import create_agent
@@ -245,9 +246,10 @@ def test_a_pause_that_a_node_deals_with_does_not_pause_the_run(anchorer, store):
 def test_a_langgraph_that_hides_pauses_is_never_called_completed(anchorer, store, monkeypatch):
     monkeypatch.setattr("sanning_anchor.langchain.handler._HEARS_OF_PAUSES", False)
     monkeypatch.setattr(AnchorCallbackHandler, "on_interrupt", lambda *given: None)
-    record(anchorer, graph_with(lambda state: {}, interrupt_before=["node"]), QUESTION, THREAD)
+    for thread in (THREAD, {"configurable": {"thread_id": uuid4()}}):
+        record(anchorer, graph_with(lambda state: {}, interrupt_before=["node"]), QUESTION, thread)
     record(anchorer, graph_with(lambda state: {}, checkpointer=None), QUESTION)
-    assert [run["ending"] for run in runs_in(store)] == [{"status": "unknown"}, COMPLETED]
+    assert [run["ending"] for run in runs_in(store)] == [{"status": "unknown"}] * 2 + [COMPLETED]
 
 
 @pytest.mark.parametrize("goto", ["billing", [Send("billing", {"messages": []})]])

@@ -6,6 +6,8 @@ import datetime
 import enum
 import functools
 import io
+import json
+import random
 import threading
 import uuid
 from decimal import Decimal
@@ -20,7 +22,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableLambda
 from langgraph.types import Send
 
-from sanning_anchor import AnchorCallbackHandler, IncompleteTrailError
+from sanning_anchor import AnchorCallbackHandler, IncompleteTrailError, recording, step, verify
 from sanning_anchor.testing import MemoryStore
 from tests.support.agents import QUESTION, agent_with
 from tests.support.trail import anchorer_on, record, stored_steps
@@ -44,6 +46,11 @@ class Login(pydantic.BaseModel, extra="allow"):
 class Client:
     def __init__(self):
         self.region, self.api_key, self._session = "eu", "hunter2", "private"
+
+
+class Holder:
+    def __init__(self, held):
+        self.held = held
 
 
 class Rude:
@@ -232,6 +239,47 @@ def test_a_message_that_changes_between_steps(before, after, anchorer, store):
     ]
     amounts = [each["tool_calls"][0]["args"]["amount"] for each in values]
     assert repr(amounts) == repr([before] * 4 + [after] * 2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_conversation_is_whole_however_it_is_edited(seed, anchorer, store):
+    chance, messages, expected = random.Random(seed), [], []
+    with recording(anchorer), step("run"):
+        for _ in range(60):
+            text = chance.randbytes(chance.choice([5, 500, 9000])).hex()
+            edit = chance.choice(["add"] * 6 + ["change", "drop"]) if messages else "add"
+            if edit == "add":
+                messages.append(AIMessage(text))
+            elif edit == "change":
+                chance.choice(messages).content = text
+            else:
+                del messages[chance.randrange(len(messages))]
+            expected.append([each.content for each in messages])
+            with step("turn", kind="tool", inputs=messages):
+                pass
+    turns = [each.value["inputs"] for each in stored_steps(store, "step.tool_start")]
+    assert [[each["content"] for each in turn] for turn in turns] == expected
+    anchorer.close()
+    assert verify(store, anchorer.public_key).verdict == "verified"
+
+
+def test_a_repeated_message_is_masked_only_where_masking_applies(anchorer, store):
+    message = AIMessage("", additional_kwargs={"api_key": "hunter2hunter2"})
+    with recording(anchorer), step("run", inputs=message):
+        with step("a", inputs=Holder(message), metadata={"last": [message], "token": message}):
+            pass
+        with step("b", inputs=message):
+            pass
+    texts = [json.dumps(each.value) for each in stored_steps(store, "step.chain_start")]
+    assert ["hunter2" in text for text in texts] == [True, False, True]
+
+
+def test_a_callback_takes_its_arguments_by_name_too(anchorer, store):
+    with AnchorCallbackHandler(anchorer) as handler:
+        handler.on_tool_start(serialized={}, input_str="in", run_id="tool")
+        handler.on_tool_end(output="out", run_id="tool")
+    start, end, _ = stored_steps(store)
+    assert (start.value["input"], end.value["outputs"]) == ("in", "out")
 
 
 def test_the_value_is_the_one_at_the_callback(anchorer, store):

@@ -55,7 +55,7 @@ def viewed(value, path=()):
 @quick
 @given(VALUES)
 def test_each_value_of_a_step_appears_exactly(value):
-    content = Snapshots().take({"outputs": value})
+    content = Snapshots().take({"outputs": value}).data
     view = view_of(content, is_step=True)
     expected = list(leaves(value, ("outputs",)))
     assert list(viewed(view)) == expected
@@ -67,7 +67,7 @@ def test_each_value_of_a_step_appears_exactly(value):
 @quick
 @given(VALUES)
 def test_each_value_reaches_a_row_exactly(value):
-    content = Snapshots().take({"outputs": value})
+    content = Snapshots().take({"outputs": value}).data
     assert as_python(content, is_step=True)["outputs"] == value
     assert json.loads(with_plain_scalars(content), parse_float=Decimal)["outputs"] == value
 
@@ -93,7 +93,7 @@ def test_what_cannot_be_parsed_without_loss_stays_text(content):
 
 
 def test_tagged_values_are_drawn_as_what_they_were():
-    content = Snapshots().take({"on": date(2027, 1, 2), "by": {7: "a"}, "nan": float("nan")})
+    content = Snapshots().take({"on": date(2027, 1, 2), "by": {7: "a"}, "nan": float("nan")}).data
     assert [line.strip() for line in lines_of(view_of(content, is_step=True))][1:] == [
         "on: 2027-01-02 (date)",
         "by:",

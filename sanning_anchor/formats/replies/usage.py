@@ -79,6 +79,11 @@ def standard_usage(usage: Members) -> Usage:
         by_lifetime
         or _count(inputs, "cache_creation", "priority_cache_creation", "flex_cache_creation"),
     )
+    cached = (counts.cache_read_tokens or 0) + (counts.cache_write_tokens or 0)
+    whole = min((read or 0) + cached, MAX_SAFE_INTEGER)
+    if read and cached and (read < cached or usage.get("total_tokens") == whole + (written or 0)):
+        # Older Bedrock clients leave the cached tokens out of the input.
+        return counts._replace(input_tokens=whole)
     return counts if any(counts) else UNKNOWN
 
 
