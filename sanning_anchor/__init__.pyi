@@ -9,6 +9,7 @@ from .capture.step import current_reference as current_reference
 from .capture.step import step as step
 from .checks.erasures import CheckedErasure as CheckedErasure
 from .checks.findings import Finding as Finding
+from .checks.references import OutsideReference as OutsideReference
 from .checks.trust import TrustedKey as TrustedKey
 from .errors import AnchorError as AnchorError
 from .errors import ArchivedError as ArchivedError
@@ -97,7 +98,6 @@ from .verifier.filters import Filters as Filters
 from .verifier.heads import heads as heads
 from .verifier.key_file import read_key_file as read_key_file
 from .verifier.verification import AcknowledgedWriter as AcknowledgedWriter
-from .verifier.verification import OutsideReference as OutsideReference
 from .verifier.verification import Signatory as Signatory
 from .verifier.verification import SignedErasure as SignedErasure
 from .verifier.verification import Verification as Verification

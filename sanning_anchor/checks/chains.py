@@ -69,10 +69,11 @@ class Chain(msgspec.Struct):
     fragments: list[Fragment]
     closed_ends: dict[bytes, bytes]
     """Where each whole run with this id ends, and its author, as digests."""
+    closing: Closing | None = None
 
-    @property
-    def closing(self) -> Closing | None:
-        return next((each for part in self.fragments for _, each in part.closings), None)
+    def append(self, fragment: Fragment) -> None:
+        self.fragments.append(fragment)
+        self.closing = self.closing or next((each for _, each in fragment.closings), None)
 
     @property
     def is_late(self) -> bool:
@@ -201,8 +202,8 @@ def _tell_apart(fragments: list[Fragment], closed_ends: dict[bytes, bytes]) -> I
 
     chains: list[Chain] = []
     for fragment in fragments:
-        if chain := next((each for each in chains if may_follow(each, fragment)), None):
-            chain.fragments.append(fragment)
-        else:
-            chains.append(Chain([fragment], closed_ends))
+        chain = next((each for each in chains if may_follow(each, fragment)), None)
+        if chain is None:
+            chains.append(chain := Chain([], closed_ends))
+        chain.append(fragment)
     return chains

@@ -143,13 +143,13 @@ class Findings:
     def keep_for(self, run_id: str | None, finding: Finding) -> None:
         """Keeps a finding of one record, and counts it against that record's run."""
         self.keep(finding)
-        if run_id is not None:
-            self.count_against(run_id, finding.verdict)
         if run_id is not None and finding.run_id is None:
+            self.count_against(run_id, finding.verdict)
             self._note_concern(finding.message, run_id)
 
     def _note_concern(self, message: str, run_id: str | None) -> None:
-        self._only_run[message] = run_id if self._only_run.get(message, run_id) == run_id else None
+        is_the_only_run = self._only_run.get(message, run_id) == run_id
+        self._only_run[message] = run_id if is_the_only_run else None
 
     def count_against(self, run_id: str, verdict: Verdict) -> None:
         self.run_verdicts[run_id] = worst((verdict, self.run_verdicts.get(run_id, verdict)))

@@ -1,71 +1,91 @@
 """Step 8: a record that follows another commits to that very record."""
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from sanning_anchor.checks.findings import Findings
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import UsageError
 from sanning_anchor.formats.reference import Reference
+from sanning_anchor.formats.steps import pauses_of, resumes_of
 
 
-class Follower(NamedTuple):
-    """A record, and the earlier one that it says it follows."""
+@dataclass(frozen=True)
+class OutsideReference:
+    """A record that follows one which is not in the trail that was given."""
 
     event_id: str
     run_id: str | None
-    follows: Reference
+    follows_agent_id: str | None = None
+    follows_run_id: str | None = None
+    follows_event_id: str | None = None
+    """All three are None for a run that resumes a pause which was not among the runs read."""
 
 
-class Resume(NamedTuple):
-    """A record of a run that goes on from a pause. Both runs sign the pause's ids."""
+class References:
+    """Gathers the records that follow another, and the runs that go on from a pause."""
 
-    event_id: str
-    run_id: str
-    pause_ids: list[str]
+    def __init__(self) -> None:
+        self._followers: list[tuple[str, str | None, Reference]] = []
+        """The event id and run of each such record, and what it follows."""
+        self._resumes: list[tuple[str, str, list[str]]] = []
+        """The event id and run of each record that resumes, and the ids of the pauses."""
+        self._pauses: list[tuple[str, str]] = []
+        """The id of each pause, and the run that stopped at it."""
+        self.outside: list[OutsideReference] = []
+        self.checked = 0
+        """After `check`, how many have their other end in the trail. The rest are `outside`."""
 
+    def add(self, checked: CheckedRecord, findings: Findings) -> None:
+        record, event_id = checked.record, checked.envelope.event_id
+        if "pauses" in record.metadata and checked.run_id:
+            self._pauses += ((each, checked.run_id) for each in pauses_of(record))
+        if "resumes" in record.metadata and checked.run_id:
+            self._resumes.append((event_id, checked.run_id, resumes_of(record)))
+        if (follows := record.context.follows) is not None:
+            try:
+                self._followers.append((event_id, checked.run_id, Reference.parse(follows)))
+            except UsageError as error:
+                message = f"what event {event_id} follows: {error}"
+                findings.add("damaged", message, checked.run_id, event_id)
 
-def unmatched_resumes(
-    resumes: Iterable[Resume], pauses: Mapping[str, set[str]]
-) -> dict[str, Resume | None]:
-    """For each resumed run: None if another run has its pause, else its first such record.
+    def merge(self, other: "References") -> None:
+        self._followers += other._followers
+        self._resumes += other._resumes
+        self._pauses += other._pauses
 
-    `pauses` has the runs that stopped at each pause, by the pause's id.
-    """
-    by_run: dict[str, Resume | None] = {}
-    for resume in resumes:
-        if any(pauses.get(each, set()) - {resume.run_id} for each in resume.pause_ids):
-            by_run[resume.run_id] = None
-        else:
-            by_run.setdefault(resume.run_id, resume)
-    return by_run
+    @property
+    def targets(self) -> list[Reference]:
+        return [target for _, _, target in self._followers]
 
+    def check(self, hashes: Mapping[str, str], findings: Findings) -> None:
+        """`hashes` has the hash, or its start, of each target that was found, by event id."""
+        for event_id, run_id, target in self._followers:
+            if target.event_id not in hashes:
+                place = target.agent_id, target.run_id, target.event_id
+                self.outside.append(OutsideReference(event_id, run_id, *place))
+                continue
+            self.checked += 1
+            if not target.payload_hash.startswith(hashes[target.event_id]):
+                message = (
+                    f"it follows event {target.event_id} of run {target.run_id}, "
+                    "which is not the record that it committed to"
+                )
+                findings.add("broken_link", message, run_id, event_id)
+        self._match_resumes()
+        self.outside.sort(key=lambda each: each.event_id)
 
-def follower_of(checked: CheckedRecord, findings: Findings) -> Follower | None:
-    event_id = checked.envelope.event_id
-    try:
-        return Follower(event_id, checked.run_id, Reference.parse(checked.record.context.follows))
-    except UsageError as error:
-        findings.add("damaged", f"what event {event_id} follows: {error}", checked.run_id, event_id)
-        return None
-
-
-def check_references(
-    followers: Iterable[Follower], hashes: Mapping[str, str], findings: Findings
-) -> list[Follower]:
-    """Returns the followers whose other end is not in the trail.
-
-    `hashes` has the hash, or its start, of each record that was found, by event id.
-    """
-    outside = []
-    for follower in followers:
-        event_id, run_id, target = follower
-        if target.event_id not in hashes:
-            outside.append(follower)
-        elif not target.payload_hash.startswith(hashes[target.event_id]):
-            message = (
-                f"it follows event {target.event_id} of run {target.run_id}, "
-                "which is not the record that it committed to"
-            )
-            findings.add("broken_link", message, run_id, event_id)
-    return outside
+    def _match_resumes(self) -> None:
+        """Counts each resumed run once: as checked if another run has one of its pauses."""
+        paused = defaultdict(set)
+        for pause_id, run_id in self._pauses:
+            paused[pause_id].add(run_id)
+        matched = {
+            run_id
+            for _, run_id, pause_ids in self._resumes
+            if any(other != run_id for each in pause_ids for other in paused[each])
+        }
+        first = {run_id: event_id for event_id, run_id, _ in reversed(self._resumes)}
+        self.checked += len(matched)
+        self.outside += (OutsideReference(first[each], each) for each in first.keys() - matched)

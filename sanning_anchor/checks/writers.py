@@ -207,7 +207,7 @@ class Writers:
         return not writer.has_ended and self._now <= writer.works_until
 
     def excuse_only_as_of(self, heads: list[CheckedCheckpoint]) -> None:
-        """Heads of some agents say nothing of the writers that other agents had open by then."""
+        """Excuses only the writers of these heads' agents, and those that began after them."""
         self._vouched_agents = {head.author.agent_id for head in heads}
         self._vouched_at = max((head.mark.time for head in heads), default=NEVER)
 

@@ -1,36 +1,49 @@
 """A verification as people read it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
+from itertools import islice
+from typing import TypeVar
 
 from sanning_anchor._support.plurals import counted
+from sanning_anchor.checks.findings import Finding
+from sanning_anchor.checks.references import OutsideReference
 from sanning_anchor.cli.terminal import COLOURS, say
 from sanning_anchor.verifier.verification import (
-    OutsideReference,
+    AcknowledgedWriter,
     Signatory,
     SignedErasure,
     Verification,
 )
 
+T = TypeVar("T")
+
 _MAX_LINES = 50
 
 
-def _print_lines(lines: Sequence[tuple[str, str | None]]) -> None:
-    for line, colour in lines[:_MAX_LINES]:
-        say(f"  {line}", colour)
-    if len(lines) > _MAX_LINES:
-        say(f"  and {len(lines) - _MAX_LINES:,} more, which --json lists")
+def _print_each(items: Collection[T], line_of: Callable[[T], str]) -> None:
+    for item in islice(items, _MAX_LINES):
+        say(f"  {line_of(item)}", COLOURS[item.verdict] if isinstance(item, Finding) else None)
+    if len(items) > _MAX_LINES:
+        say(f"  and {len(items) - _MAX_LINES:,} more, which --json lists")
 
 
 def print_findings(result: Verification) -> None:
-    _print_lines(
-        [
-            (
-                f"{each.kind}: {each.message}" + (f" (run {each.run_id})" if each.run_id else ""),
-                COLOURS[each.verdict],
-            )
-            for each in result.findings
-        ]
-    )
+    _print_each(result.findings, _found)
+
+
+def _found(finding: Finding) -> str:
+    run = f" (run {finding.run_id})" if finding.run_id else ""
+    return f"{finding.kind}: {finding.message}{run}"
+
+
+def _acknowledged(each: AcknowledgedWriter) -> str:
+    signed = f"at {each.time} by {each.key}: {each.reason}"
+    return f"writer {each.writer} of {each.agent_id} was acknowledged {signed}"
+
+
+def _witnessed(run: tuple[str, str | None]) -> str:
+    run_id, time = run
+    return f"run {run_id} " + (f"existed by {time}" if time else "is covered by no timestamp")
 
 
 def _signed(signer: Signatory) -> str:
@@ -61,30 +74,13 @@ def print_verification(result: Verification) -> None:
     say(f"  {counted(result.records, 'record')} in {counted(result.runs, 'run')}{period}")
     if result.environments:
         say(f"  environment: {', '.join(result.environments)}")
-    _print_lines([(line, None) for line in dict.fromkeys(map(_signed, result.signers))])
+    _print_each(dict.fromkeys(map(_signed, result.signers)), str)
     print_findings(result)
-    _print_lines(
-        [
-            (
-                f"writer {each.writer} of {each.agent_id} was acknowledged at {each.time} "
-                f"by {each.key}: {each.reason}",
-                None,
-            )
-            for each in result.acknowledged
-        ]
-    )
-    _print_lines([(_erased(each), None) for each in result.erasures])
+    _print_each(result.acknowledged, _acknowledged)
+    _print_each(result.erasures, _erased)
     if result.checked_references:
         say(f"  {counted(result.checked_references, 'link')} to earlier runs checked")
-    _print_lines([(_outside(each), None) for each in result.outside_references])
-    _print_lines(
-        [
-            (
-                f"run {run_id} " + (f"existed by {time}" if time else "is covered by no timestamp"),
-                None,
-            )
-            for run_id, time in (result.witnessed or {}).items()
-        ]
-    )
+    _print_each(result.outside_references, _outside)
+    _print_each((result.witnessed or {}).items(), _witnessed)
     for note in result.notes:
         say(f"  note: {note}")

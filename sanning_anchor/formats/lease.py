@@ -1,5 +1,6 @@
 """A writer's lease, and the certificate that lets a delegated key sign during it."""
 
+from functools import lru_cache
 from typing import Annotated
 
 import msgspec
@@ -19,9 +20,6 @@ class Lease(msgspec.Struct, frozen=True, gc=False):
 
     start: Time
     end: Time
-
-    def holds(self, time: str) -> bool:
-        return self.start <= time <= self.end
 
 
 class Grant(msgspec.Struct, frozen=True):
@@ -50,5 +48,11 @@ class Certificate(msgspec.Struct, frozen=True):
     def grants(self, public_key: str, agent_id: str, writer: str) -> bool:
         """Whether the issuer signed it for this key, agent and writer."""
         grant = Grant(self.issuer, public_key, agent_id, writer, self.environment, self.lease)
-        signed = Signed(canonical_struct(grant), bytes.fromhex(self.signature))
-        return signed.is_by(self.issuer, "certificate")
+        return _is_certified(grant, self.signature)
+
+
+@lru_cache(maxsize=1024)
+def _is_certified(grant: Grant, signature: str) -> bool:
+    """Cached, as every checkpoint and link of a writer carries the same certificate."""
+    signed = Signed(canonical_struct(grant), bytes.fromhex(signature))
+    return signed.is_by(grant.issuer, "certificate")

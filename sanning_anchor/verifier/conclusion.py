@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from nacl.signing import SigningKey
 
-from sanning_anchor.checks.references import unmatched_resumes
 from sanning_anchor.checks.timestamps import check_timestamps
 from sanning_anchor.checks.writers import Writer
 from sanning_anchor.errors import NoMatchError, UsageError
@@ -14,7 +13,6 @@ from sanning_anchor.verifier.inspection import Tally
 from sanning_anchor.verifier.request import Request
 from sanning_anchor.verifier.verification import (
     AcknowledgedWriter,
-    OutsideReference,
     Signatory,
     SignedErasure,
     Verification,
@@ -81,16 +79,10 @@ def conclude(request: Request, evidence: Evidence, scope: Scope) -> Verification
         for writer in scope.writers
         if (said := writer.acknowledgement) and not writer.closed
     ]
-    resumes = unmatched_resumes(evidence.resumes, evidence.pauses)
-    outside = [OutsideReference(each.event_id, each.run_id) for each in resumes.values() if each]
-    outside += (
-        OutsideReference(event_id, run_id, target.agent_id, target.run_id, target.event_id)
-        for event_id, run_id, target in evidence.outside
-    )
     return Verification(
         findings=findings.sorted(),
         covers=scope.covers,
-        limits=[*scope.limits, *_limits(evidence, scope, len(acknowledged), len(outside))],
+        limits=[*scope.limits, *_limits(evidence, scope, len(acknowledged))],
         records=tally.records,
         runs=evidence.runs.count,
         start=tally.start if tally.records else None,
@@ -109,8 +101,8 @@ def conclude(request: Request, evidence: Evidence, scope: Scope) -> Verification
         ],
         acknowledged=acknowledged,
         erasures=_erasures(tally),
-        checked_references=len(evidence.followers) + len(resumes) - len(outside),
-        outside_references=sorted(outside, key=lambda each: each.event_id),
+        checked_references=evidence.references.checked,
+        outside_references=evidence.references.outside,
         notes=[*notes, *scope.notes],
         witnessed=witnessed,
         _run_verdicts=findings.run_verdicts,
@@ -159,9 +151,10 @@ def _check_timestamps(request: Request, evidence: Evidence) -> dict[str, str | N
     )
 
 
-def _limits(evidence: Evidence, scope: Scope, acknowledged: int, outside: int) -> list[str]:
+def _limits(evidence: Evidence, scope: Scope, acknowledged: int) -> list[str]:
     runs, contents = evidence.runs, evidence.tally.content_states
     hashes_only = contents["not_kept"] if scope.is_pack else 0
+    outside = len(evidence.references.outside)
     counts = {
         "writer(s) never closed, and were acknowledged to have ended": acknowledged,
         "run(s) began earlier, and are judged from the period's start": len(runs.began_earlier),

@@ -10,7 +10,7 @@ from sanning_anchor.checks.absences import AllowedAbsences, Loss, judge_losses
 from sanning_anchor.checks.event_ids import EventIds
 from sanning_anchor.checks.findings import UNREAD_KINDS, Findings
 from sanning_anchor.checks.named_chains import NamedChains
-from sanning_anchor.checks.references import Follower, Resume, check_references
+from sanning_anchor.checks.references import References
 from sanning_anchor.checks.runs import Runs
 from sanning_anchor.checks.timestamps import Coverage, Timestamps
 from sanning_anchor.errors import DamagedError, UsageError
@@ -36,12 +36,10 @@ class Evidence:
         """By event id. After `judge_runs`, only those whose record is indeed absent."""
         self.exported_losses: dict[str, Loss] = {}
         """By event id. An export has no index to say of which run or case they are."""
-        self.followers: list[Follower] = []
-        self.outside: list[Follower] = []
-        self.resumes: list[Resume] = []
-        self.pauses: dict[str, set[str]] = defaultdict(set)
+        self.references = References()
         self._event_ids = EventIds(scratch)
         self._hashes: dict[str, str] = {}
+        """By event id, the start of the hash of each lost or referenced record that is here."""
 
     def add(self, inspection: Inspection) -> None:
         self.add_to_runs(inspection)
@@ -49,10 +47,7 @@ class Evidence:
         self._event_ids.extend(inspection.event_ids)
         self.named.add_records(inspection.named)
         self.losses.update((loss.event_id, loss) for loss in inspection.losses)
-        self.followers += inspection.followers
-        self.resumes += inspection.resumes
-        for pause_id, run_id in inspection.pauses:
-            self.pauses[pause_id].add(run_id)
+        self.references.merge(inspection.references)
         self.coverage.merge(inspection.coverage)
 
     def add_to_runs(self, inspection: Inspection) -> None:
@@ -68,7 +63,7 @@ class Evidence:
 
     def judge_runs(self, allowed: AllowedAbsences, open_runs_wait: bool = False) -> None:
         """Steps 2 and 3 across the trail, and the forks of step 6."""
-        targets = {follower.follows.event_id for follower in self.followers}
+        targets = {each.event_id for each in self.references.targets}
         repeated, self._hashes = self._event_ids.review(
             targets.union(self.losses, self.exported_losses)
         )
@@ -100,12 +95,10 @@ class Evidence:
 
     def check_references(self, source: Source, all_was_read: bool) -> None:
         """Step 8. Looks in `source` for the records that were not among those read."""
-        unmet = [
-            each.follows for each in self.followers if each.follows.event_id not in self._hashes
-        ]
         if not all_was_read:
+            unmet = [each for each in self.references.targets if each.event_id not in self._hashes]
             self._hashes |= _look_up(source, unmet)
-        self.outside = check_references(self.followers, self._hashes, self.findings)
+        self.references.check(self._hashes, self.findings)
 
 
 def _look_up(source: Source, references: list[Reference]) -> dict[str, str]:

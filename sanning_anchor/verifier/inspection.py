@@ -14,12 +14,11 @@ from sanning_anchor.checks.findings import Findings
 from sanning_anchor.checks.named_chains import NamedRecord
 from sanning_anchor.checks.part import Parsed, Part
 from sanning_anchor.checks.records import CheckedRecord, RecordRules, parse_in_groups
-from sanning_anchor.checks.references import Follower, Resume, follower_of
+from sanning_anchor.checks.references import References
 from sanning_anchor.checks.runs import Runs
 from sanning_anchor.checks.timestamps import Coverage
 from sanning_anchor.checks.writers import SeenBatch
 from sanning_anchor.formats.contents import Decoder, Hidden
-from sanning_anchor.formats.steps import pauses_of, resumes_of
 from sanning_anchor.plugins.protocols import Depth, KeyStore, Selection
 from sanning_anchor.reading.jobs import Job, read_parts
 from sanning_anchor.reading.sources import Source
@@ -89,10 +88,7 @@ class Inspection:
     """All that the checkpoints list as lost, those of other runs and periods too."""
     batches: list[SeenBatch] = field(default_factory=list)
     named: list[NamedRecord] = field(default_factory=list)
-    followers: list[Follower] = field(default_factory=list)
-    resumes: list[Resume] = field(default_factory=list)
-    pauses: list[tuple[str, str]] = field(default_factory=list)
-    """The id of each pause, and its run."""
+    references: References = field(default_factory=References)
     coverage: Coverage = field(default_factory=Coverage)
     digested: Any = None
 
@@ -202,14 +198,8 @@ class Inspector:
             result.findings.keep_for(checked.run_id, finding)
         if checked.linkage:
             result.runs.add(checked)
-            run_id, metadata = checked.linkage.root_run_id, checked.record.metadata
-            if "pauses" in metadata:
-                result.pauses += ((each, run_id) for each in pauses_of(checked.record))
-            if "resumes" in metadata:
-                result.resumes.append(Resume(envelope.event_id, run_id, resumes_of(checked.record)))
         elif context.chain_key is not None:
             result.named.append(NamedRecord.of(checked, context.chain_key))
-        if context.follows is not None and (follower := follower_of(checked, result.findings)):
-            result.followers.append(follower)
+        result.references.add(checked, result.findings)
         result.tally.add(checked)
         result.event_ids.append(EventIds.row(envelope.event_id, envelope.payload_hash))

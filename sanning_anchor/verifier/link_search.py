@@ -28,11 +28,11 @@ def claims_in_period(
 
     It goes on to a numbered claim on each side, which vouches for those between. It has one more
     before that, since a stolen delegated key can state any bounds for its own claim.
-    None if a claim on the way is missing or unsound, so that the whole chain must be read.
+    None if the whole chain must be read: it is empty, or a claim on the way is missing or unsound.
     """
     last = last_link(store, chain)
     if last is None:
-        return range(0)
+        return None
 
     @cache
     def claim_at(number: int) -> Claim:

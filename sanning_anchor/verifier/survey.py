@@ -118,12 +118,13 @@ class Survey:
             store, numbers = self.stores[place], None
             if self._request.has_period and chain.endswith(links.CLAIMS[2]):
                 numbers = claims_in_period(store, chain, self._period, self._request.trust)
-            if numbers:
+            if numbers is None:
+                found = links_of(store, chain)
+            else:
                 self.claims[place, chain] = ClaimChain(chain, numbers.start, numbers.stop)
-            if numbers is None or numbers:
-                first, last = (numbers[0], numbers[-1]) if numbers else (0, None)
-                for link in links_of(store, chain, first, last):
-                    self.take(place, link)
+                found = links_of(store, chain, numbers[0], numbers[-1])
+            for link in found:
+                self.take(place, link)
 
     def read_heads(self, writers: Iterable[Writer]) -> None:
         """Takes the last head of each writer, and its acknowledgements if it needs one."""

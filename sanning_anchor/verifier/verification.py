@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from sanning_anchor.checks.findings import Finding, Verdict, worst
+from sanning_anchor.checks.references import OutsideReference
 
 if TYPE_CHECKING:
     from sanning_anchor.verifier.request import Request
@@ -51,18 +52,6 @@ class SignedErasure:
     runs: list[str]
     """Their run ids, and the event ids of loose records."""
     done: bool
-
-
-@dataclass(frozen=True)
-class OutsideReference:
-    """A record that follows one which is not in the trail that was given."""
-
-    event_id: str
-    run_id: str | None
-    follows_agent_id: str | None = None
-    follows_run_id: str | None = None
-    follows_event_id: str | None = None
-    """All three are None for a run that resumes a pause which was not among the runs read."""
 
 
 @dataclass(frozen=True)

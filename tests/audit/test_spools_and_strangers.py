@@ -22,7 +22,7 @@ from sanning_anchor import (
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.checkpoint import Mark
 from sanning_anchor.formats.lease import Lease
-from sanning_anchor.formats.links import Timestamp, parse_link
+from sanning_anchor.formats.links import Claim, Timestamp, claims_chain, parse_link
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.storage import batch_object
 from sanning_anchor.testing import MemoryStore
@@ -38,6 +38,7 @@ from tests.audit.scenes import (
     whole_run,
 )
 from tests.audit.test_fleet import NOON, NOT_CLOSED, Counting, crash, day, work
+from tests.privacy.scene import Scene
 from tests.support.released import Release
 from tests.support.servers import eventually
 from tests.support.trail import KEY, SIGNER, anchorer_on
@@ -371,3 +372,36 @@ def test_a_separate_chain_store_serves_periods_passes_and_acknowledgements(tmp_p
         assert judged(backup, **given) == ("failed", {"rolled_back"})
     assert acknowledge(backup, signer=SIGNER, reason="x", chain_store=chains).writers == []
     assert judged(store, **options) == VERIFIED
+
+
+def test_a_parked_claim_of_format_1_cannot_stand_in_for_a_removed_writer():
+    store, chain = MemoryStore(), claims_chain("claims-triage", 1)
+    said = {"agent_id": "claims-triage", "public_key": KEY, "time": iso(NOON)}
+    parked = Claim(**said, writer="a" * 16, number=None, previous_writer=None)
+    after = Claim(**said, writer="b" * 16, number=2, previous_writer=parked.writer)
+    for number, claim in enumerate([parked, parked, after]):
+        store.create(Link(chain, number, Signed.of("link", claim, SIGNER.sign).encode()))
+    assert "missing_writer" in judged(store)[1]
+
+
+def test_a_declaration_shows_that_a_run_began_in_a_writer_that_has_expired(tmp_path):
+    with clock_at(NOON) as clock, anchorer_on(store := MemoryStore()) as anchorer:
+        run = Run(anchorer).cut()
+        clock.ahead += 2 * DAY
+        run.tool().end()
+    for key in keys_of(store, f"batches/{day(0)['start']}"):
+        del store.objects.data[key]
+    since, pack = Filters(start=day(1)["start"]), tmp_path / "pack.zip"
+    assert bundle(store, pack, since, keys=KEY).verdict == "incomplete"
+    assert bundle(store, pack, since, signer=SIGNER).verdict == "verified"
+    assert judged(pack) == VERIFIED
+    assert judged(pack, start=day(0)["start"]) == ("incomplete", {"before_period"})
+
+
+def test_an_erasure_in_a_chain_store_that_was_not_given_is_no_failure():
+    scene, chains = Scene(), MemoryStore()
+    with scene.anchorer(chain_store=chains) as anchorer:
+        run = Filters(run=scene.run(anchorer, "jane"))
+    scene.erase("jane", chain_store=chains)
+    assert scene.verify(KEY, run, chain_store=chains).verdict == "verified"
+    assert [each.kind for each in scene.verify(KEY, run).findings] == ["no_chain_store"]

@@ -1,12 +1,13 @@
-"""A trail with a great many faults gets its verdict as quickly as a sound one."""
+"""What keeps a verification's time and memory small does not change its verdict."""
 
+from sanning_anchor.checks import event_ids
 from sanning_anchor.checks.findings import MAX_PER_KIND
 from sanning_anchor.testing import MemoryStore
 from sanning_anchor.verifier.examination import examine
 from sanning_anchor.verifier.filters import EVERYTHING
 from sanning_anchor.verifier.request import Request
 from tests.audit.forging import batches_of, rewrite
-from tests.audit.scenes import Run
+from tests.audit.scenes import Run, judged
 from tests.support.trail import KEY, anchorer_on
 
 
@@ -23,3 +24,11 @@ def test_a_record_is_not_marked_with_every_finding_of_its_batch():
     assert (
         sum(each.kind == "damaged" for each in examined.verification.findings) == MAX_PER_KIND + 1
     )
+
+
+def test_a_repeated_event_is_found_however_far_apart(monkeypatch):
+    monkeypatch.setattr(event_ids, "_ROWS_IN_MEMORY", 1)
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        first, *_, last = (batches_of(store, Run(anchorer).end().id)[0] for _ in range(9))
+    rewrite(store, *last, entries=[*last[1].entries, first[1].entries[0]])
+    assert "duplicate" in judged(store)[1]
