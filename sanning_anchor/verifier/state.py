@@ -21,6 +21,11 @@ from sanning_anchor.verifier.survey import Survey
 FORMAT = "sanning-anchor.state/v1"
 
 _MAX_BYTES = 256 * 2**20
+_LISTED = (
+    "BatchRef(name={!a}, writer={!a}, number={}, start={!a}, end={!a}, version={!a}, "
+    "problem={!a}, label={!a})"
+)
+"""A listed batch as it is hashed. State files hold that hash, so this text must not change."""
 _DAY = 86_400
 _WATCHED_WRITERS = 1000
 _WATCHED_SECONDS = 2 * _DAY
@@ -59,7 +64,7 @@ def _listing_hash(listing: Listing, writer: Writer, first: int) -> str:
     """How a writer's batches are listed, from `first` as far as it was followed."""
     digest = hashlib.sha256()
     for ref in listing.of(writer.id, first, None if writer.closed else writer.last):
-        digest.update(ascii(ref).encode())
+        digest.update((_LISTED.format(*ref) + (ref.absence or "")).encode())
     return digest.hexdigest()[:32]
 
 
