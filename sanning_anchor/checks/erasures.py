@@ -59,7 +59,7 @@ def finding_about(key: ContentKey) -> Finding | None:
     of_case = f" of case {erasure.case_id}" if erasure.case_id else ""
     name = f"the erasure{of_case} that was signed for {erasure.agent_id} at {erasure.time}"
     if erasure.objection:
-        message = f"{name} was ordered with no right to: {erasure.objection}"
+        message = f"{name} obeyed an order that does not count: {erasure.objection}"
         return Finding("erasure_not_finished", message)
     if not erasure.done:
         return Finding("erasure_not_finished", f"{name} was not finished; run erase again")

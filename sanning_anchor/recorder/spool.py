@@ -15,17 +15,25 @@ from sanning_anchor.plugins.protocols import ChainStore, Drainable, LogStore
 from sanning_anchor.recorder.item import Receipt
 from sanning_anchor.recorder.late_keys import LateKeys
 from sanning_anchor.recorder.publisher import Publisher, without_entries
-from sanning_anchor.recorder.services import Appender, KeyWriter, Service, once
+from sanning_anchor.recorder.services import Appender, KeyWriter, Service, Writes, once
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.threads import Bell, Countdown, spawn
 from sanning_anchor.recorder.warning import Warnings
-from sanning_anchor.storage.draining import Drain, Keys, lineage_of, park_keys
+from sanning_anchor.storage.draining import (
+    GROUP_BATCHES,
+    Drain,
+    Keys,
+    can_hold_keys,
+    lineage_of,
+    park_keys,
+)
 
 T = TypeVar("T")
 
 MAX_LEAD_BATCHES = 10_000
 """Under `spool_first`, how far the writer may get ahead of a log store that works."""
 _STORE_PATIENCE_SECONDS = 2.0
+_WRITES_AT_ONCE = 32
 _CATCH_UP_SECONDS = 0.5
 _RETRY_LEFTOVERS_SECONDS = 5.0
 
@@ -55,8 +63,8 @@ def _call_once(service: Service, write: Callable[[T], None], what: T) -> None:
 class Spool:
     """Once a batch is spooled, later ones queue behind it, and one thread drains them in order.
 
-    So the log store never holds a batch without those before it, and an undrained spool reads as a
-    writer that has not closed. The same thread drains what earlier processes left.
+    So the log store never lists a batch without those before it, and an undrained spool reads as
+    `incomplete`. The same thread drains what earlier processes left.
     """
 
     def __init__(
@@ -75,8 +83,7 @@ class Spool:
             Service("log store"),
             Service("key store"),
         )
-        self.holds_keys = supports(spool, Drainable) and isinstance(spool, ChainStore)
-        """Whether it can stand in for the key store too. It must be able to remove keys again."""
+        self.holds_keys = can_hold_keys(spool)
         self.patience = min(_STORE_PATIENCE_SECONDS, settings.timeout / 4)
         """For how many seconds a store may be silent before the spool stands in."""
         self._waiting: deque[_Spooled] = deque()
@@ -90,7 +97,7 @@ class Spool:
         self._lineage: str | None = None
         self._records_in = 0
         # The draining thread changes these.
-        self._drainer = Appender(store, settings.timeout / 3)
+        self._drainer = Writes("drain", _WRITES_AT_ONCE, settings.timeout / 3)
         self._key_drainer = KeyWriter(settings.key_store, settings.timeout / 3)
         late_keys = LateKeys(settings, partial(_call_once, self._key_store, self._key_drainer.put))
         self._drain = Drain(
@@ -98,9 +105,9 @@ class Spool:
             store,
             settings.chain_store,
             settings.agent_id,
+            partial(_call_once, self._log_store, self._drainer.attempt),
             leave=lambda lineage: lineage == self._lineage,
             chains_are_separate=settings.chain_store_place == "separate",
-            append=partial(_call_once, self._log_store, self._drainer.append),
             put_keys=None if settings.key_store is None else late_keys.put,
         )
         self._records_out = self._batches_out = self._failures = 0
@@ -200,15 +207,17 @@ class Spool:
             self._warnings.warn(f"the spool is not drained: {problem}")
 
     def _drain_oldest(self) -> None:
-        light, receipt = self._waiting[0]
-        self._drain.move(light.checkpoint)
-        self._log_store.error = None
-        if self._publisher:
-            self._publisher.stored(light)
-        self._records_out += light.checkpoint.leaf_count
-        self._batches_out += 1
-        self._waiting.popleft()
-        receipt.drained = True
+        waiting = self._waiting
+        oldest = [waiting[nth].batch.checkpoint for nth in range(min(len(waiting), GROUP_BATCHES))]
+        for _ in self._drain.move(oldest):
+            light, receipt = waiting[0]
+            self._log_store.error = None
+            if self._publisher:
+                self._publisher.stored(light)
+            self._records_out += light.checkpoint.leaf_count
+            self._batches_out += 1
+            waiting.popleft()
+            receipt.drained = True
 
     def finish(self, countdown: Countdown, spare: float) -> bool:
         """Waits for the draining, until a fresh attempt fails. Whether all its own is drained."""
@@ -224,7 +233,7 @@ class Spool:
         if self._waiting:
             self._warnings.warn(
                 f"{len(self._waiting)} batches stay in the spool; the next anchorer on it "
-                "drains them, and so does: sanning-anchor copy SPOOL STORE"
+                "drains them. Unless keys wait there too, so does: sanning-anchor copy SPOOL STORE"
             )
         return not self._waiting
 

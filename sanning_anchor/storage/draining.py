@@ -1,10 +1,13 @@
 """Moves what a spool holds to the log store, in an order that never looks like tampering."""
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from functools import partial
+from itertools import count, groupby, islice, takewhile
+from operator import attrgetter
+from typing import NamedTuple, TypeGuard
 
 from sanning_anchor.errors import ConfigurationError, DamagedError, StoreError
 from sanning_anchor.formats.batch import Batch
@@ -20,20 +23,24 @@ from sanning_anchor.formats.links import (
 from sanning_anchor.formats.sealing import WriterIdentity
 from sanning_anchor.plugins.loading import objects_of, prepare, supports, try_create_link
 from sanning_anchor.plugins.protocols import (
+    AppendsInRounds,
     BatchRef,
     ChainStore,
-    Depth,
     Drainable,
     Link,
     LogStore,
     Selection,
 )
 from sanning_anchor.storage.chains import links_of
+from sanning_anchor.storage.mover import size_of
+from sanning_anchor.storage.rounds import Distance, append_rounds
 
 _MARKER_KEY = "sanning-spool.json"
 _MARKER = b'{"role":"spool"}\n'
 _LINEAGE_DIGITS = 10
-_BATCHES_WHOSE_KEYS_GO_TOGETHER = 32
+_GROUP_BYTES = 32 * 2**20
+GROUP_BATCHES = 256
+"""The most batches that are moved together."""
 
 Keys = dict[str, bytes]
 """The keys of contents, by name."""
@@ -41,6 +48,17 @@ Keys = dict[str, bytes]
 
 class _CannotMoveError(Exception):
     """A batch must stay in the spool, and so must those after it."""
+
+
+class _Loaded(NamedTuple):
+    """A batch as read from the spool."""
+
+    ref: BatchRef
+    batch: Batch
+    key_links: list[Link]
+    """Where the spool keeps the batch's new keys, if it does."""
+    keys: Keys
+    """Those that the key store must get."""
 
 
 def writer_ids() -> Iterator[str]:
@@ -90,6 +108,11 @@ def parking_chain(me: WriterIdentity) -> str:
     )
 
 
+def can_hold_keys(spool: LogStore) -> TypeGuard[ChainStore]:
+    """Whether it can stand in for the key store too. It must be able to remove keys again."""
+    return supports(spool, Drainable) and isinstance(spool, ChainStore)
+
+
 def _keys_chain(checkpoint: Checkpoint) -> str:
     return parked_chain(checkpoint.agent_id, f"keys/{checkpoint.writer}")
 
@@ -129,14 +152,14 @@ class Drain:
     chains: ChainStore | None
     """Where parked links go. With None they stay."""
     agent: str | None
+    side_by_side: Callable[[Mapping[str, Callable[[], object]]], object]
+    """Makes some writes to the log store at once. A write has the same name when it is retried."""
     leave: Callable[[str], bool] = lambda lineage: False
     """Whether `run` is not to touch a lineage."""
     whole_writers_only: bool = True
     """Leaves batches whose writer's earlier ones are not in the store, which may be another."""
     chains_are_separate: bool = False
     """Only the links that were meant for that kind of chain store are placed."""
-    append: Callable[[Batch], None] | None = None
-    """Stands in for `store.append`."""
     put_keys: Callable[[list[Batch], Keys], None] | None = None
     """Stores the new keys of some batches in the key store."""
     moved: int = 0
@@ -144,6 +167,8 @@ class Drain:
     _listed: dict[tuple[str, int], BatchRef] = field(default_factory=dict)
     """The spool's last listing, by writer and number."""
     _stored: dict[str, set[int]] = field(default_factory=dict)
+    _distance: Distance = field(default_factory=Distance)
+    _group_size: int = 1
 
     def run(self) -> None:
         """One pass over all that waits. Raises what the stores raise, and can then be run again."""
@@ -161,18 +186,25 @@ class Drain:
         if supports(self.spool, Drainable):
             self.spool.tidy()
 
-    def move(self, checkpoint: Checkpoint) -> None:
-        """Moves one batch, whose earlier ones the log store has. Raises what the stores raise."""
-        place = checkpoint.writer, checkpoint.batch
-        if place not in self._listed:
-            self._list(checkpoint.interval_start)
-        if ref := self._listed.pop(place, None):
-            self._move_batch(ref, read_whole(self.spool, ref))
+    def move(self, checkpoints: Sequence[Checkpoint]) -> Iterator[None]:
+        """Moves the first few of these batches, whose earlier ones the log store has.
+
+        Yields once for each that has arrived. Raises what the stores raise.
+        """
+        first = checkpoints[0]
+        places = [(each.writer, each.batch) for each in checkpoints[: self._group_size]]
+        if not all(place in self._listed for place in places):
+            self._list(first.interval_start)
+        # Taken out of the listing, so that the spool is listed again after a failure.
+        if refs := [self._listed.pop(at) for at in takewhile(self._listed.__contains__, places)]:
+            yield from self._move_group(refs)
+            return
         # Another process may have drained it.
-        elif not self._is_stored(checkpoint, checkpoint.batch):
+        if not self._is_stored(first, first.batch):
             self._stored.clear()
-            if not self._is_stored(checkpoint, checkpoint.batch):
-                raise StoreError(f"batch {place[1]} of {place[0]} has left the spool")
+            if not self._is_stored(first, first.batch):
+                raise StoreError(f"batch {first.batch} of {first.writer} has left the spool")
+        yield
 
     def _read_links(self) -> tuple[list[Link], set[str]]:
         """The parked links to place, and the names of what is noted as drained."""
@@ -206,28 +238,29 @@ class Drain:
         if refs and not supports(self.spool, Drainable):
             # Release 0.1 left no note of what it had drained.
             since = Selection(self.agent, start=min(ref.start for ref in refs) or None)
-            held = {(ref.writer, ref.number) for ref in self.store.find(since)}
+            held = {(ref.writer, ref.number) for ref in self.store.find(since) if not ref.absence}
             return [ref for ref in refs if (ref.writer, ref.number) not in held]
         return refs
 
     def _move_lineage(self, refs: Iterator[BatchRef]) -> bool:
         """Moves the batches of one lineage, in order. Returns whether it got to their end."""
-        last_writer = None
-        for ref in refs:
-            is_first, last_writer = ref.writer != last_writer, ref.writer
-            try:
-                batch = read_whole(self.spool, ref)
-                if is_first and self.whole_writers_only:
-                    self._require_previous(batch.checkpoint)
-                self._move_batch(ref, batch)
-            except DamagedError as error:
-                if ref not in self._list():
-                    # Another process is draining these.
+        for writer, of_writer in groupby(refs, attrgetter("writer")):
+            left = deque(of_writer)
+            first = left[0]
+            while left:
+                try:
+                    if self.whole_writers_only and left[0] is first:
+                        self._require_previous(read_whole(self.spool, first).checkpoint)
+                    for _ in self._move_group(list(islice(left, self._group_size))):
+                        left.popleft()
+                except DamagedError as error:
+                    if left[0] not in self._list():
+                        # Another process is draining these.
+                        return False
+                    self.problems.append(f"{left.popleft().name}: {error}")
+                except _CannotMoveError as error:
+                    self.problems.append(f"the rest of writer {writer} stays, as {error}")
                     return False
-                self.problems.append(f"{ref.name}: {error}")
-            except _CannotMoveError as error:
-                self.problems.append(f"the rest of writer {ref.writer} stays, as {error}")
-                return False
         return True
 
     def _require_previous(self, checkpoint: Checkpoint) -> None:
@@ -243,49 +276,68 @@ class Drain:
         if writer not in self._stored:
             start, end = (lease.start, lease.end) if lease else (None, None)
             found = self.store.find(Selection(checkpoint.agent_id, start=start, end=end))
-            self._stored = {writer: {ref.number for ref in found if ref.writer == writer}}
+            held = {ref.number for ref in found if ref.writer == writer and not ref.absence}
+            self._stored = {writer: held}
         return number in self._stored[writer]
 
-    def _move_batch(self, ref: BatchRef, batch: Batch) -> None:
+    def _move_group(self, refs: Iterable[BatchRef]) -> Iterator[None]:
+        """Moves the first of `refs`, and as many more as fit. Yields as each leaves the spool."""
+        # Groups double while all goes well, so a retry during an outage reads just one batch.
+        next_size, self._group_size = min(2 * self._group_size, GROUP_BATCHES), 1
+        group = list(self._read_group(refs))
         # Keys leave first, so no key in a spool opens anything in the log store.
-        self._release_keys(batch)
-        (self.append or self.store.append)(batch)
-        self.moved += 1
+        if keys := {name: key for each in group for name, key in each.keys.items()}:
+            assert self.put_keys is not None
+            self.put_keys([each.batch for each in group], keys)
         if supports(self.spool, Drainable):
-            self.spool.remove_batch(ref)
-        else:
-            self._note_drained(batch.checkpoint.agent_id, f"{ref.writer}-{ref.number}")
+            for link in (link for each in group for link in each.key_links):
+                self.spool.remove_link(link)
+        while group:
+            overlaps = self._distance.is_far and supports(self.store, AppendsInRounds)
+            together = len(group) if overlaps else 1
+            part, group = group[:together], group[together:]
+            self._append([each.batch for each in part])
+            for ref, batch, _, _ in part:
+                self.moved += 1
+                if supports(self.spool, Drainable):
+                    self.spool.remove_batch(ref)
+                else:
+                    self._note_drained(batch.checkpoint.agent_id, f"{ref.writer}-{ref.number}")
+                yield
+        self._group_size = next_size
 
-    def _release_keys(self, batch: Batch) -> None:
-        """Moves a batch's parked keys to the key store, and with them those of the next batches."""
-        spool, checkpoint = self.spool, batch.checkpoint
-        if not (supports(spool, Drainable) and isinstance(spool, ChainStore)):
-            return
-        chain, first = _keys_chain(checkpoint), checkpoint.batch
-        if not (batch.index.pieces and links_of(spool, chain, first, first)):
-            return
-        links, batches, keys = [], [], Keys()
-        for link in links_of(spool, chain, first, first + _BATCHES_WHOSE_KEYS_GO_TOGETHER):
-            ref = self._listed.get((checkpoint.writer, link.number))
+    def _append(self, batches: list[Batch]) -> None:
+        span = f"{batches[0].mark.hash} to {batches[-1].mark.hash}"
+        for number, calls in enumerate(append_rounds(self.store, batches)):
+            timed = (partial(self._distance.timed, call) for call in calls)
+            self.side_by_side({f"{span} {number}.{nth}": call for nth, call in enumerate(timed)})
+
+    def _read_group(self, refs: Iterable[BatchRef]) -> Iterator[_Loaded]:
+        """Stops before a batch that cannot move. Raises only if that is the first."""
+        size = 0
+        for nth, ref in enumerate(refs):
             try:
-                if link.number != first and ref is None:
-                    break
-                # A power cut can bring back keys that were removed, and they may be erased by now.
-                if link.data and not self._is_stored(checkpoint, link.number):
-                    batches.append(self.spool.read(ref, Depth.RECORDS) if ref else batch)
-                    in_hex = parse_as(link.data, dict[str, Hash], "the file of its keys")
-                    keys |= {name: bytes.fromhex(key) for name, key in in_hex.items()}
-            except DamagedError:
-                if link.number == first:
+                loaded = self._read(ref)
+            except (DamagedError, _CannotMoveError):
+                if nth == 0:
                     raise
-                break
-            links.append(link)
-        if keys:
+                return
+            yield loaded
+            if (size := size + size_of(loaded.batch.entries)) > _GROUP_BYTES:
+                return
+
+    def _read(self, ref: BatchRef) -> _Loaded:
+        batch, links, keys = read_whole(self.spool, ref), [], {}
+        checkpoint = batch.checkpoint
+        if batch.index.pieces and can_hold_keys(self.spool):
+            links = links_of(self.spool, _keys_chain(checkpoint), ref.number, ref.number)
+        # A power cut can bring back keys that were removed, and they may be erased by now.
+        if links and links[0].data and not self._is_stored(checkpoint, ref.number):
             if self.put_keys is None:
                 raise _CannotMoveError("only an anchorer with a key_store can drain its keys")
-            self.put_keys(batches, keys)
-        for link in links:
-            spool.remove_link(link)
+            in_hex = parse_as(links[0].data, dict[str, Hash], "the file of its keys")
+            keys = {name: bytes.fromhex(key) for name, key in in_hex.items()}
+        return _Loaded(ref, batch, links, keys)
 
     def _move_link(self, link: Link) -> None:
         assert self.chains is not None

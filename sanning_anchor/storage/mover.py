@@ -102,10 +102,13 @@ class Mover:
         """Appends named batches, so that none is listed without those before it."""
         for group in self._groups(batches, lambda named: size_of(named[1].entries)):
             for calls in append_rounds(store, [batch for _, batch in group]):
-                timed = [partial(self._distance.timed, call) for call in calls]
-                list(self._side_by_side(self.patiently, timed))
+                self.run_round([partial(self._distance.timed, call) for call in calls])
             for name, _ in group:
                 self.count(name, True)
+
+    def run_round(self, calls: Iterable[Callable[[], object]]) -> None:
+        """Makes these writes side by side, and returns when all have finished."""
+        list(self._side_by_side(self.patiently, list(calls)))
 
     def _groups(self, items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
         """The items that may be under way together."""

@@ -234,7 +234,14 @@ def copy(
         if is_spool(origin.logs):
             if loading.is_same_place(origin.logs, target.logs):
                 raise UsageError("a spool cannot be drained into itself: name its log store")
-            drain = Drain(origin.logs, target.logs, target.chains, agent, whole_writers_only=False)
+            drain = Drain(
+                origin.logs,
+                target.logs,
+                target.chains,
+                agent,
+                lambda writes: mover.run_round(writes.values()),
+                whole_writers_only=False,
+            )
             mover.patiently(drain.run)
             return Transfer(drain.moved, 0, drain.problems)
         _copy_store(mover, origin, target, agent)

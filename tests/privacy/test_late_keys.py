@@ -3,13 +3,17 @@
 import random
 import time
 import uuid
+from contextlib import closing
 
 import pytest
 
 import sanning_anchor as api
 from sanning_anchor.testing import MemoryStore
+from tests.backends.test_postgres import POLICIES as POSTGRES_POLICIES
+from tests.backends.test_s3_protections import become, policy  # noqa: F401
 from tests.privacy.scene import OPERATOR, STRANGER, Scene, key_of
 from tests.support.faults import FaultyKeyStore, FaultyStore
+from tests.support.postgres import new_role, psql
 from tests.support.servers import eventually
 from tests.support.trail import KEY, kinds, stored_steps
 
@@ -20,8 +24,8 @@ BILLING = {"type": "agent", "agent_id": "billing"}
 class Outage(Scene):
     """A stored run of `jane`, and a spool for what comes next."""
 
-    def __init__(self):
-        super().__init__(FaultyStore(), FaultyKeyStore())
+    def __init__(self, store=None):
+        super().__init__(store or FaultyStore(), FaultyKeyStore())
         self.spool = MemoryStore()
         with self.anchorer() as anchorer:
             self.stored = self.run(anchorer, "jane")
@@ -55,7 +59,7 @@ class Outage(Scene):
     def assert_only_readable(self, *cases):
         assert self.readable() == set(cases)
         for key_store in (self.keys, None):
-            assert self.verify(AUDITORS, key_store=key_store).findings == []
+            assert self.verify(AUDITORS, key_store=key_store, jobs=1).findings == []
 
 
 def record(anchorer, text):
@@ -83,6 +87,25 @@ def test_what_a_process_left_in_its_spool(outage, options, cut_off):
     assert signed == [([run], key_of(OPERATOR), "request 17") for run in (outage.stored, late)]
     again = outage.erase("jane")
     assert (again.complete, again.already_erased) == (True, sorted([outage.stored, late]))
+
+
+@pytest.mark.parametrize("server", ["postgres", "s3"])
+def test_the_shipped_writer_policies_let_an_anchorer_obey(server, request):
+    if server == "postgres":
+        owner = request.getfixturevalue("postgres_url")
+        request.getfixturevalue("postgres_store")
+        role, url = new_role(owner)
+        psql(owner, POSTGRES_POLICIES / "writer.sql", role=role, schema="sanning_anchor")
+    else:
+        minio = request.getfixturevalue("minio_server")
+        url = minio.url(bucket := minio.new_bucket())
+        request.getfixturevalue("become")(policy("writer", bucket))
+    with closing(api.open_log_store(url)) as store:
+        outage = Outage(store)
+        outage.leave_in_spool("jane", "john")
+        assert outage.erase("jane").complete
+        outage.drain()
+        outage.assert_only_readable("john")
 
 
 def test_a_pack_explains_a_run_that_was_erased_on_its_way(outage, tmp_path):

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from sanning_anchor import (
@@ -10,6 +12,7 @@ from sanning_anchor import (
     verify,
 )
 from sanning_anchor.recorder import spool as spool_module
+from sanning_anchor.storage import notices
 from sanning_anchor.testing import MemoryStore
 from sanning_anchor.testing.samples import race
 from tests.support.agents import QUESTION, agent_with
@@ -218,6 +221,58 @@ def test_spool_first_gets_only_so_far_ahead_of_a_working_store(monkeypatch):
             anchorer.anchor(number)
             most = max(most, anchorer.health().buffered)
     assert most < 15
+
+
+def far_store():
+    """It counts the most appends that were under way at once."""
+    store, under_way = FaultyStore(delay=0.01), []
+    append, store.most_at_once = store.append, 0
+
+    def counted(batch):
+        under_way.append(batch)
+        store.most_at_once = max(store.most_at_once, len(under_way))
+        try:
+            append(batch)
+        finally:
+            under_way.pop()
+
+    def far(*arguments):
+        time.sleep(0.01)
+        return put(*arguments)
+
+    put, store.objects.put_if_absent, store.append = store.objects.put_if_absent, far, counted
+    return store
+
+
+@pytest.mark.parametrize("drained_by", ["itself", "copy", "the next anchorer"])
+def test_batches_drain_side_by_side_into_a_far_store(drained_by):
+    store, spool = far_store(), MemoryStore()
+    with anchorer_on(store, spool=spool, spool_first=True) as anchorer:
+        store.fault = "refuse"
+        outcomes = [anchorer.anchor(number) for number in range(60)]
+        if drained_by == "itself":
+            store.fault = None
+            eventually(lambda: statuses(outcomes) == {"delivered"})
+    store.fault = None
+    if drained_by == "copy":
+        assert copy(spool, store).problems == []
+    elif drained_by == "the next anchorer":
+        anchorer_on(store, spool=spool).close()
+    assert (assert_verified(store).records, list(spool.find(Selection()))) == (60, [])
+    assert store.most_at_once > 4
+
+
+@pytest.mark.parametrize("refused", [9, 20, 30])
+def test_a_drain_that_stops_amid_overlapping_writes_never_reads_as_a_removal(refused, monkeypatch):
+    monkeypatch.setattr(notices, "_WAIT_SECONDS", 0)
+    store, spool = far_store(), MemoryStore()
+    leave_in_spool(store, spool, records=40)
+    store.fault, store.only = "refuse", lambda batch: batch.checkpoint.batch == refused
+    anchorer_on(store, spool=spool).close()
+    assert verify(store, KEY).verdict == "incomplete"
+    store.fault = None
+    anchorer_on(store, spool=spool).close()
+    assert assert_verified(store).records == 41
 
 
 def test_links_for_a_separate_chain_store_wait_for_an_anchorer_that_has_it(store, tmp_path):
