@@ -1,10 +1,12 @@
 """The markers that say which layouts a folder or bucket holds."""
 
+import logging
 import re
 from typing import NamedTuple
 
 from sanning_anchor.errors import StoreError
-from sanning_anchor.plugins.protocols import ObjectStore
+from sanning_anchor.plugins.loading import supports
+from sanning_anchor.plugins.protocols import ObjectStore, RemovableObjects
 
 _MAX_MARKER_BYTES = 4096
 
@@ -46,7 +48,7 @@ UPGRADE_NOTICE = (
 )
 """Takes the plain layout's marker's place in a store of version 1 that gets batches of version 2.
 
-A marker cannot be replaced. Release 0.1 refuses to read a store with this file, where it would
+A bucket's marker cannot be replaced. Release 0.1 refuses to read a store with this file, where it would
 call the new batches damaged, and it goes on writing there.
 """
 
@@ -55,5 +57,19 @@ def mark_for_writing(objects: ObjectStore) -> None:
     """Marks a store as holding version 2. Also proves that writing is allowed."""
     if objects.put_if_absent(BATCH_LAYOUT.marker_key, BATCH_MARKER):
         return
-    if BATCH_LAYOUT.version_in(BATCH_LAYOUT.read_marker(objects) or b"") == 1:
-        objects.put_if_absent(PLAIN_LAYOUT.marker_key, UPGRADE_NOTICE)
+    if BATCH_LAYOUT.version_in(BATCH_LAYOUT.read_marker(objects) or b"") != 1:
+        return
+    objects.put_if_absent(PLAIN_LAYOUT.marker_key, UPGRADE_NOTICE)
+    if PLAIN_LAYOUT.read_marker(objects) is None:
+        return
+    # The plain layout's own marker holds the notice's place.
+    if supports(objects, RemovableObjects):
+        objects.remove(BATCH_LAYOUT.marker_key)
+        objects.put_if_absent(BATCH_LAYOUT.marker_key, BATCH_MARKER)
+    else:
+        logging.getLogger("sanning_anchor").warning(
+            "release 0.1 will call the new batches in %s damaged. To have it refuse them instead, "
+            "delete %s there: the next writer makes it anew",
+            objects,
+            BATCH_LAYOUT.marker_key,
+        )

@@ -65,6 +65,34 @@ def test_an_old_writer_goes_on_beside_a_new_one(released, url, tmp_path):
     assert_refuses(released, tmp_path / "copy")
 
 
+def with_both_layouts(released, url):
+    """A store of release 0.1 where Sanning's SDK has written too."""
+    assert released.start("-c", WRITER, url).communicate("old\n", timeout=120)[0] == "delivered\n"
+    objects = open_log_store(url).objects
+    objects.put_if_absent("sanning-logstore.json", b'{"layout":"sanning.logstore/v1"}')
+    return objects
+
+
+def test_an_old_reader_refuses_new_batches_in_a_folder_with_both_layouts(released, tmp_path):
+    objects = with_both_layouts(released, tmp_path)
+    with anchorer_on(tmp_path) as anchorer:
+        anchorer.anchor(b"new")
+    assert_refuses(released, tmp_path)
+    assert assert_verified(tmp_path).records == 2
+    assert objects.get("sanning-logstore.json") == b'{"layout":"sanning.logstore/v1"}'
+
+
+def test_a_bucket_with_both_layouts_needs_its_marker_deleted(released, s3_server, s3_url, caplog):
+    with_both_layouts(released, s3_url)
+    anchorer_on(s3_url).close()
+    assert "delete sanning-anchor.json there" in caplog.text
+    s3_server.admin.delete_object(Bucket=s3_url.split("/")[2], Key="trail/sanning-anchor.json")
+    with anchorer_on(s3_url) as anchorer:
+        anchorer.anchor(b"new")
+    assert_refuses(released, s3_url)
+    assert assert_verified(s3_url).records == 2
+
+
 def test_postgres_keeps_the_meaning_of_old_rows(released, postgres_url):
     step = """event_type="step.tool_start", metadata={"run": {"run_id": "mine"}}"""
     old = released.start("-c", WRITER.replace('chain="ledger"', step), postgres_url)
