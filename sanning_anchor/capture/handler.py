@@ -91,9 +91,8 @@ class Handler:
 
     @property
     def chain_gaps(self) -> list[Outcome]:
-        """Those of the anchorer's gaps that are this handler's."""
-        own = {outcome.event_id for outcome in self.gaps}
-        return [gap for gap in self._anchorer.gaps if gap.event_id in own] if own else []
+        """The same as `gaps`."""
+        return self.gaps
 
     @property
     def is_complete(self) -> bool:

@@ -168,8 +168,11 @@ class Anchorer:
 
     @property
     def gaps(self) -> list[Outcome]:
-        """Every outcome of this process that is not in the trail."""
-        return list(map(Outcome, self._pipeline().ledger.gaps))
+        """The outcomes of this process that are not in the trail.
+
+        Of very many, only the first 64 MiB and the newest 50,000. `health().gaps` counts them all.
+        """
+        return list(map(Outcome, self._pipeline().ledger.gaps()))
 
     def health(self) -> Health:
         """How recording is going in this process. It asks no store and never waits."""
@@ -268,7 +271,7 @@ class Anchorer:
         self._resources.close()
         gaps = self.gaps
         if gaps and first_time:
-            log(f"closed with {len(gaps)} gaps; the last: {gaps[-1].error}")
+            log(f"closed with {self.health().gaps} gaps; the last: {gaps[-1].error}")
         return gaps
 
     def __enter__(self) -> Self:

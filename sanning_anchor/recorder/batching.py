@@ -8,6 +8,7 @@ from collections.abc import Callable
 from sanning_anchor.recorder.backlog import Backlog
 from sanning_anchor.recorder.item import Item
 from sanning_anchor.recorder.ledger import Ledger
+from sanning_anchor.recorder.lost_records import QueuedGaps, Shelved
 from sanning_anchor.recorder.named_chains import NamedChains
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.signing import RemoteSigning
@@ -45,7 +46,8 @@ class Batching:
         if not settings.signs_locally:
             self._signing = RemoteSigning(settings, ledger, writers.signer, self._hurry_if_awaited)
         self._pid = os.getpid()
-        self._queue: deque[Item] = deque()
+        self._queue: deque[Item | Shelved] = deque()
+        self._gaps = QueuedGaps(self._queue)
         self._bell = Bell()
         self._hurried = False
         self._asleep = False
@@ -61,6 +63,7 @@ class Batching:
             self._ledger.fail([item], refusal)
         if item.is_gap:
             item = item.without_bytes()
+            self._gaps.added += 1
         elif not item.unlinked:
             if self._signing:
                 self._signing.add(item)
@@ -99,11 +102,13 @@ class Batching:
             halt_if_forked(self._pid)
             while not self._finishing and self._write_batch():
                 pass
+            self._shelve_gaps()
             if not self._queue:
                 self._writers.follow_clock()
             self._writers.catch_up(lambda: not (self._queue or self._finishing))
         while self._queue:
-            item = self._queue.popleft()
+            item = self._gaps.first()
+            self._queue.popleft()
             self._ledger.fail([item], ALREADY_CLOSED)
             self._writers.cover(item.time)
             self._writers.follow_run(item)
@@ -146,7 +151,7 @@ class Batching:
         if not items:
             return False
         started = time.monotonic()
-        if error := self._writers.store(items):
+        if error := self._writers.store(items, self._shelve_gaps):
             self._ledger.fail(items, error)
             self.backlog.failed()
         else:
@@ -171,7 +176,7 @@ class Batching:
         waiting_runs: set[str] = set()
         weight, has_more = 0, False
         while queue and len(passed_over) < _MAX_PASSED_OVER:
-            item = queue[0]
+            item = self._gaps.first()
             more = item.weight
             is_full = len(taken) == BATCH_RECORDS or weight + more > BATCH_BYTES
             fits_lease = writers.covers(item.time)
@@ -199,6 +204,9 @@ class Batching:
         queue.extendleft(reversed(passed_over))
         self.backlog.began(weight)
         return taken, has_more
+
+    def _shelve_gaps(self) -> None:
+        self.backlog.remove(self._gaps.shelve())
 
     def _expire_overdue(self, items: list[Item]) -> None:
         """A signature that never comes must not keep the next writer from starting."""

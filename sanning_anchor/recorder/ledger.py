@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from sanning_anchor.recorder.item import Item
@@ -9,6 +10,8 @@ from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.warning import Warnings
 
 GAP_BUDGET_BYTES = 64 * 2**20
+NEWEST_GAPS = 50_000
+_LEAST_GAP_BYTES = 1024
 
 Wake = Callable[[], object]
 
@@ -26,7 +29,9 @@ class Ledger:
         self._pending: dict[Item, float] = {}
         self._waiters: dict[Wake, list[Item]] = {}
         self._gap_bytes = 0
-        self.gaps: list[Item] = []
+        self._first_gaps: list[Item] = []
+        self._newest_gaps: deque[Item] = deque(maxlen=NEWEST_GAPS)
+        self.gap_count = 0
         self.last_failure = 0.0, ""
         """The time and cause of the last gap."""
 
@@ -38,6 +43,10 @@ class Ledger:
     def pending(self) -> dict[Item, float]:
         """The pending records, oldest first, each with the monotonic time of its admission."""
         return self._pending.copy()
+
+    def gaps(self) -> list[Item]:
+        """The first gaps whole, and the newest without their bytes. Others are only counted."""
+        return [*self._first_gaps, *self._newest_gaps.copy()]
 
     def waiter_count(self) -> int:
         return len(self._waiters)
@@ -87,8 +96,12 @@ class Ledger:
         is_built = item.envelope or (item.record and self._settings.signs_locally)
         item.error, item.is_gap = error, True
         item.status = "undelivered" if is_built else "unbuilt"
-        self._gap_bytes += item.weight
-        self.gaps.append(item if self._gap_bytes <= GAP_BUDGET_BYTES else item.without_bytes())
+        self.gap_count += 1
+        self._gap_bytes += max(item.weight, _LEAST_GAP_BYTES)
+        if self._gap_bytes <= GAP_BUDGET_BYTES:
+            self._first_gaps.append(item)
+        else:
+            self._newest_gaps.append(item.without_bytes())
         self.last_failure = time.monotonic(), error
 
     def _sign_gaps(self, items: list[Item]) -> None:

@@ -220,7 +220,7 @@ class Pipeline:
             pending=len(pending),
             oldest_pending_seconds=oldest,
             buffered=self._spool.buffered if self._spool else 0,
-            gaps=len(self.ledger.gaps),
+            gaps=self.ledger.gap_count,
             last_error=last_error or None,
         )
 

@@ -51,8 +51,8 @@ class Writer:
         """Its last batch that is known to be stored."""
         self.started = False
         """Whether it has its key, and its claim is on the way."""
-        self.lost: dict[str, Owner] = {}
-        """Its lost records that none of its stored checkpoints lists, by event id."""
+        self.lost = range(0)
+        """The numbers in `LostRecords` of its losses that none of its stored checkpoints lists."""
         self._successor: str | None = None
         self.final: Batch | None = None
         """Sealed only once: an attempt that failed may have stored it, and nothing may follow."""

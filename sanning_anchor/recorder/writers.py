@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 
 from sanning_anchor.errors import StoreUnavailableError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.formats.checkpoint import MAX_LOST, Owner
+from sanning_anchor.formats.checkpoint import Owner
 from sanning_anchor.formats.sealing import Tip
 from sanning_anchor.formats.times import to_epoch
 from sanning_anchor.recorder.item import Item, Receipt
 from sanning_anchor.recorder.late_keys import LateKeys
+from sanning_anchor.recorder.lost_records import LostRecords
 from sanning_anchor.recorder.publisher import Publisher
 from sanning_anchor.recorder.services import Appender, KeyWriter, Service, Wanted, once
 from sanning_anchor.recorder.settings import Settings
@@ -51,8 +51,9 @@ class Writers:
         self._current: Writer | None = None
         self._ending: list[Writer] = []
         """Those that take no more records, and whose final checkpoint is not stored yet."""
-        self._unlisted: dict[str, Owner] = {}
-        """The lost records that no stored checkpoint lists, whichever writer lost them."""
+        self._lost = LostRecords()
+        self._listed = 0
+        """How many of the lost records some stored checkpoint lists, whichever writer lost them."""
         self._open_runs: set[str] = set()
         self._retry_at = 0.0
 
@@ -120,13 +121,19 @@ class Writers:
     def lose(self, item: Item) -> None:
         """Has the next checkpoint list this record as lost."""
         if self._current and self._appender:
-            owner = Owner(item.run_id, item.case_id)
-            self._unlisted[item.event_id] = self._current.lost[item.event_id] = owner
+            own, number = self._current.lost, self._lost.count
+            self._current.lost = range(own.start if own else number, number + 1)
+            self._lost.add(item)
 
-    def store(self, items: list[Item]) -> str | None:
+    @property
+    def _unlisted(self) -> range:
+        return range(self._listed, self._lost.count)
+
+    def store(self, items: list[Item], between_tries: Callable[[], None]) -> str | None:
         """Signs and stores one batch of the current writer. Returns why not, if it gave up."""
 
         def wanted() -> bool:
+            between_tries()
             return any(item.status == "pending" for item in items)
 
         try:
@@ -179,6 +186,7 @@ class Writers:
                     lost = self._list_excess(writer, writer.lost, wanted)
                     writer.final, _ = writer.seal([], lost, self.signer, wanted, final=True)
                 self._append(writer, writer.final, wanted)
+                self._note_listed(writer, writer.lost.stop)
                 self._ending.pop(0)
         except BaseException:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
@@ -188,7 +196,10 @@ class Writers:
         batch, keys = writer.seal(items, lost, self.signer, wanted)
         if keys:
             self._key_store.call(partial(self._put_keys, batch, keys), wanted)
-        return self._append(writer, batch, wanted)
+        receipt = self._append(writer, batch, wanted)
+        if lost:
+            self._note_listed(writer, self._lost.count)
+        return receipt
 
     def _put_keys(self, batch: Batch, keys: Keys) -> None:
         age = time.time() - to_epoch(batch.checkpoint.interval_start)
@@ -202,14 +213,22 @@ class Writers:
         else:
             put(keys)
 
-    def _list_excess(
-        self, writer: Writer, lost: dict[str, Owner], wanted: Wanted
-    ) -> dict[str, Owner]:
+    def _list_excess(self, writer: Writer, numbers: range, wanted: Wanted) -> dict[str, Owner]:
         """Stores batches of losses alone until the rest fit one checkpoint, and returns those."""
-        while len(lost) > MAX_LOST:
-            first = dict(islice(lost.items(), MAX_LOST))
-            self._append(writer, writer.seal([], first, self.signer, wanted)[0], wanted)
-        return lost
+        while True:
+            lost, following = self._lost.next_page(numbers)
+            if following == numbers.stop:
+                return lost
+            self._append(writer, writer.seal([], lost, self.signer, wanted)[0], wanted)
+            self._note_listed(writer, following)
+            numbers = range(following, numbers.stop)
+
+    def _note_listed(self, writer: Writer, number: int) -> None:
+        """A stored checkpoint of `writer` lists the losses up to this number."""
+        writer.lost = range(max(writer.lost.start, number), writer.lost.stop)
+        self._listed = max(self._listed, number)
+        needed = [each.lost.start for each in self._ending if each.lost]
+        self._lost.forget_before(min([self._listed, *needed]))
 
     def _append(self, writer: Writer, batch: Batch, wanted: Wanted) -> Receipt | None:
         """Returns a receipt if the spool took the batch, and None if the log store did."""
@@ -217,9 +236,6 @@ class Writers:
         assert destination is not None
         receipt = self._log_store.call(partial(destination.append, batch), wanted)
         writer.tip = Tip.of(batch)
-        for event_id in batch.checkpoint.lost:
-            writer.lost.pop(event_id, None)
-            self._unlisted.pop(event_id, None)
         if self._publisher:
             self._publisher.stored(batch, spooled=receipt is not None)
         return receipt

@@ -48,8 +48,8 @@ UPGRADE_NOTICE = (
 )
 """Takes the plain layout's marker's place in a store of version 1 that gets batches of version 2.
 
-A bucket's marker cannot be replaced. Release 0.1 refuses to read a store with this file, where it would
-call the new batches damaged, and it goes on writing there.
+A bucket's marker cannot be replaced. Release 0.1 refuses to read a store with this file, where it
+would call the new batches damaged, and it goes on writing there.
 """
 
 

@@ -178,7 +178,7 @@ def test_memory_is_bounded_in_an_outage(fault, store, small_budgets, monkeypatch
         results = [outcome for handler in handlers for outcome in handler.results]
         assert sum(len(each.content) for each in results if each.status == "pending") < 4 * 2**20
         assert sum(len(gap.content or b"") for gap in anchorer.gaps) <= 2**20
-        own, listed = handlers[-1].gaps[0], handlers[-1].chain_gaps[0]
+        own, listed = handlers[-1].gaps[-1], anchorer.gaps[-1]
         assert (own.event_id, own.status, listed.content) == (listed.event_id, "undelivered", None)
         assert own.content
         assert own.envelope
