@@ -206,8 +206,10 @@ class StoryView:
                 yield from self._indented(ended, heading, self._contents_of(ended, rest))
 
     def _contents_of(self, step: Step, records: Sequence[RecordRef]) -> Iterator[Line]:
+        of_files = {file.event_id for file in step.files}
         for record in records:
-            yield from self._content(record, step)
+            if record.event_id not in of_files:
+                yield from self._content(record, step)
 
     def _details(self, step: Step, records: Sequence[RecordRef]) -> Iterator[Line]:
         if self._shown.has_contents:
@@ -220,8 +222,7 @@ class StoryView:
         yield from map(_file, step.files)
 
     def _content(self, record: RecordRef, step: Step) -> Iterator[Line]:
-        is_file = any(file.event_id == record.event_id for file in step.files)
-        if is_file or (content := self._shown.content(record)) is None:
+        if (content := self._shown.content(record)) is None:
             return
         is_signed, is_step = record.content_state == "matches", step.kind != "record"
         hidden = () if self._unfolds else _CONFIGURATION

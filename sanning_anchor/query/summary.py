@@ -1,6 +1,6 @@
 """A run in one line, added up from its records."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from sys import intern
 from typing import Any, get_args
 
@@ -113,7 +113,16 @@ class _ModelCall(msgspec.Struct, gc=False):
 class Totals:
     """Adds up some records of one run."""
 
-    __slots__ = ("_calls", "_failed", "_has_paused", "_length", "_run")
+    __slots__ = (
+        "_calls",
+        "_failed",
+        "_findings",
+        "_has_paused",
+        "_length",
+        "_models",
+        "_run",
+        "_tools",
+    )
 
     def __init__(self) -> None:
         self._run = RunSummary()
@@ -121,6 +130,9 @@ class Totals:
         """By step id, since format 1 may have recorded one call twice."""
         self._failed: dict[str, str | None] = {}
         """The id of each step that failed, and of its parent."""
+        self._models: list[str] = []
+        self._tools: list[str] = []
+        self._findings: dict[Finding, None] = {}
         self._length = 0
         self._has_paused = False
 
@@ -140,7 +152,7 @@ class Totals:
         elif time < run.start:
             run.start = time
         if checked.findings:
-            run.findings = _union(run.findings, checked.findings)
+            self._findings |= dict.fromkeys(checked.findings)
         run.erased += checked.content_state == "erased"
         metadata, event = record.metadata, event_of(record) or ""
         if "decisions" in metadata:
@@ -162,16 +174,16 @@ class Totals:
             self._add_end(linkage, event, record)
             self._has_paused |= pauses_in_format_1(checked, record)
         if event.startswith(("llm", "chat")):
-            run.models = _names(run.models, *facts.models_of(record))
+            self._models += map(intern, facts.models_of(record))
         elif event.startswith("tool") and (tool := facts.tool_of(record)):
-            run.tools = _names(run.tools, tool)
+            self._tools.append(intern(tool))
 
     def _add_end(self, linkage: Linkage, event: str, record: Record) -> None:
         status = status_of(record, event)
         if status == "error":
             self._failed[linkage.run_id] = linkage.parent_run_id
         if event.startswith("llm"):
-            self._run.tools = _names(self._run.tools, *facts.hosted_tools_of(record))
+            self._tools += facts.hosted_tools_of(record)
             self._calls[linkage.run_id] = _ModelCall(
                 *facts.usage_of(record)[:2], status == "error", facts.is_cache_hit(record)
             )
@@ -185,8 +197,9 @@ class Totals:
         run.start, run.end = min(run.start, other.start), max(run.end, other.end)
         for name in ("records", "files", "decisions", "erased"):
             setattr(run, name, getattr(run, name) + getattr(other, name))
-        run.models, run.tools = _union(run.models, other.models), _union(run.tools, other.tools)
-        run.findings = _union(run.findings, other.findings)
+        self._models += later._models
+        self._tools += later._tools
+        self._findings |= later._findings
         self._calls |= later._calls
         self._failed |= later._failed
         self._length = max(self._length, later._length)
@@ -197,6 +210,8 @@ class Totals:
         if self._has_paused and run.reason in LEFT_A_STREAM:
             run.status, run.reason = _PAUSED
             self._failed.pop(run.run_id, None)
+        run.models, run.tools = _once_each(self._models), _once_each(self._tools)
+        run.findings = tuple(self._findings)
         run.holes = max(self._length - run.records, 0)
         run.errors = len(self._failed.keys() - self._failed.values())
         run.cache_hits = sum(call.cached for call in calls)
@@ -207,15 +222,8 @@ class Totals:
         return run
 
 
-def _union(known: tuple[Any, ...], more: Sequence[Any]) -> tuple[Any, ...]:
-    for each in more:
-        if each not in known:
-            return tuple(dict.fromkeys((*known, *more)))
-    return known
-
-
-def _names(known: tuple[str, ...], *more: str) -> tuple[str, ...]:
-    return _union(known, list(map(intern, more)))
+def _once_each(values: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(values))
 
 
 def _sum(counts: list[tuple[int | None, bool]]) -> int | None:
@@ -279,5 +287,5 @@ def judge(runs: Iterable[RunSummary], examined: Examination) -> None:
     verdicts = Verdicts(examined.verification)
     for run in runs:
         about = verdicts.about_record if run.is_loose else verdicts.about_run
-        run.findings = _union(run.findings, about(run.run_id))
+        run.findings = _once_each((*run.findings, *about(run.run_id)))
         run.verdict = worst((verdicts.of(run.run_id), *(each.verdict for each in run.findings)))
