@@ -37,7 +37,7 @@ class Bundled(Verification):
 
 
 class _WouldHideFailure(Exception):
-    pass
+    """Discards the unfinished pack of a store that failed, if the pack itself would not fail."""
 
 
 def bundle(
@@ -85,10 +85,10 @@ def bundle(
                     raise _WouldHideFailure
         except _WouldHideFailure:
             return _result(of_store, written=False)
-    return _result(_narrowed(of_store, of_pack), written=True)
+    return _result(_with_pack_findings(of_store, of_pack), written=True)
 
 
-def _narrowed(of_store: Verification, of_pack: Verification) -> Verification:
+def _with_pack_findings(of_store: Verification, of_pack: Verification) -> Verification:
     """Adds to the store's verdict what only the pack lacks, such as withheld contents."""
     known = {"declared_incomplete", *(each.kind for each in of_store.findings)}
     findings = [each for each in of_pack.findings if each.kind not in known]

@@ -1,4 +1,4 @@
-"""Keeps something of each run's records. Which records are one run is the checks' to say."""
+"""Keeps something of each run's records. `checks.chains` says which records are one run."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -142,7 +142,8 @@ def check(
     hashes = frozenset(digests.values())
     steps, verification = _search(trail, request, hashes)
     if steps and (absent := hashes.difference(steps)):
-        # Only a search that finds nothing says which batches it could not read.
+        # A search reports the batches that it could not read only if it finds nothing. So the
+        # files that were not found get a search of their own.
         unread = _search(trail, request, absent)[1].findings
         findings = list(dict.fromkeys((*verification.findings, *unread)))
         verification = replace(verification, findings=findings)

@@ -107,6 +107,7 @@ class ShownRun(Answer):
 
 
 def _standing(request: Request, examined: Examination) -> tuple[list[Finding], Verification | None]:
+    """The two fields of an `Answer`."""
     verification = examined.verification
     if request.trust.keys:
         return verification.findings, verification

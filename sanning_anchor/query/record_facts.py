@@ -16,6 +16,7 @@ Status = Literal["ok", "error", "paused", "handover", "control_flow", "open", "m
 """`control_flow` is an exception that is no failure, pause or hand-over. `open` has no end."""
 
 LEFT_A_STREAM = ("GeneratorExit", "CancelledError")
+"""The errors that a run ends with when its caller stops reading its stream."""
 
 _NONE = msgspec.Raw()
 

@@ -37,6 +37,7 @@ from sanning_anchor.verifier.request import Keys, Options, Request
 
 CONTENT_COLUMNS = ("inputs", "outputs", "metadata")
 
+_AS_SIGNED = ("matches", "not_kept")
 _CHUNK_BYTES = 2 * 2**20
 _ROW_BYTES = 1000
 """About what a row takes without its contents."""
@@ -142,9 +143,6 @@ class _Unfinished(msgspec.Struct, gc=False):
         return row
 
 
-_AS_SIGNED = ("matches", "not_kept")
-
-
 class _OpenSteps:
     """The steps of one run that are not rows yet."""
 
@@ -167,7 +165,10 @@ class _OpenSteps:
         self._has_paused |= later._has_paused
 
     def take_finished(self, step_ids: Iterable[str | None], is_closed: bool) -> list[_Unfinished]:
-        """The root waits for the closing record, which is one of its own."""
+        """Takes out those of these steps that no more records will follow.
+
+        The root step waits for the closing record, and any other for the records of its files.
+        """
         finished = []
         for step_id in step_ids:
             each = self.by_id.get(step_id)

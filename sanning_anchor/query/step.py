@@ -250,7 +250,7 @@ class Step(msgspec.Struct, gc=False):
                 ref.findings = tuple(dict.fromkeys((*ref.findings, *more)))
 
     def take_leaving_as_pause(self) -> None:
-        """For the root of a run that `pauses_in_format_1`."""
+        """Makes a root step `paused` that format 1 signed as failed: see `pauses_in_format_1`."""
         if (self.error or "").startswith(LEFT_A_STREAM):
             self.status, self.error = "paused", None
 

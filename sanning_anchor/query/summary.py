@@ -227,7 +227,10 @@ def _once_each(values: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _sum(counts: list[tuple[int | None, bool]]) -> int | None:
-    """A failed call with no count, such as one that was retried, does not hide those of others."""
+    """The total of (count, whether the call failed) pairs. None if a count is unknown.
+
+    A failed call with no count, such as one that was retried, is left out if others have one.
+    """
     known = [count for count, _ in counts if count is not None]
     if any(count is None and not (failed and known) for count, failed in counts):
         return None

@@ -113,7 +113,7 @@ def write_report(
 
 
 def _command(pack_name: str) -> str:
-    """It names no key: one that came with the pack proves nothing."""
+    """The command that makes the page again. It names no key, as one from a pack proves nothing."""
     return f"sanning-anchor verify {shlex.quote(pack_name)} --key PUBLIC_KEY --report report.html"
 
 

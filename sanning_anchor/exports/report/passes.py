@@ -44,7 +44,7 @@ class Material:
 def read_material(trail: StoreLike, request: Request) -> Material:
     """Verifies the trail. Raises as `examine` does."""
     survey = _Survey()
-    # An executor's threads would share the drawing.
+    # An executor may run tasks on several threads, which cannot share one drawing.
     first = _FirstPass(None if request.spread.executor else _Drawing())
     examined = examine(trail, request, first, survey.merge)
     verification = examined.verification
@@ -129,6 +129,7 @@ class _FirstPass:
         return survey
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in a worker process only surveys. The runs are then read again to be drawn."""
         return _FirstPass, (None,)
 
 
@@ -146,7 +147,7 @@ def _read_again(
         drawing = _draw(trail, request, wanted, unseen)
         if not any(unseen.values()):
             break
-        # Part of a run must not be drawn under the verdict on all of it.
+        # These runs changed since the verdict was reached, so the page is drawn without them.
         changed |= {name for name in chosen if unseen[name]}
         chosen -= changed
     left_out = choosing.most_urgent_first(each for each in summaries if each.run_id not in chosen)
