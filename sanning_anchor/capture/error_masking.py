@@ -19,7 +19,7 @@ from sanning_anchor._support.credentials import (
     merged,
 )
 from sanning_anchor._support.secret_names import is_secret_name
-from sanning_anchor.capture.walk import opened
+from sanning_anchor.capture.walk import encoded, opened, readable
 
 _SHORTEST_SECRET = 6
 _LONGEST_SECRET = 4096
@@ -99,7 +99,15 @@ def _credentials_in_environment() -> Iterator[str]:
 class ErrorMasking:
     """One run's memory of credentials. Its steps may use it from several threads."""
 
-    __slots__ = ("_from_errors", "_masked", "_quotations", "_spelled", "_spellings", "secrets")
+    __slots__ = (
+        "_from_errors",
+        "_masked",
+        "_quotations",
+        "_spelled",
+        "_spellings",
+        "secrets",
+        "signs",
+    )
 
     def __init__(self) -> None:
         self.secrets: set[str] = set()
@@ -112,6 +120,8 @@ class ErrorMasking:
         """Each error's text so far, masked."""
         self._quotations: dict[str, str] = {}
         """Each credential of an error with the words before it, and what replaces the two."""
+        self.signs: set[bytes] = set()
+        """A content's JSON holds one of these if `in_repeats` would change it."""
 
     def note_request_of(self, error: BaseException) -> None:
         """Remembers the credentials that a failed request carried, as its error may quote them."""
@@ -151,6 +161,8 @@ class ErrorMasking:
         if len(self._quotations) < _MAX_QUOTATIONS and len(secret) >= _SHORTEST_SECRET:
             for before, after in zip(_escaped(lead), _escaped(secret), strict=True):
                 self._quotations[before + after] = before + MASK
+                # Text with a lone surrogate is stored in parts, so any content may hold that.
+                self.signs.add(encoded(after)[1:-1] if readable(after) == after else b"")
 
     def of(self, value: Any) -> Any:
         """A walked error, or a part of one, with all of its text masked."""
@@ -161,8 +173,6 @@ class ErrorMasking:
 
         A prompt may hold an error's text. The same credential in other words is left alone.
         """
-        if not self._quotations:
-            return value
         # The newest first, as its lead may hold the credential before it.
         quotations = list(self._quotations.items())[::-1]
 

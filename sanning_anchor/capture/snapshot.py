@@ -92,12 +92,11 @@ class Snapshots:
                 frozen[name] = self._masking.of(value, labels)
         if walk.errors or "error" in frozen:
             self._mask_errors(frozen, walk.errors)
-        frozen = self._errors.in_repeats(frozen)
-        if repeated:
-            frozen |= repeated
         # Without it, a short content could be guessed from its hash once it is erased or withheld.
         frozen["salt"] = self._salts.take()
-        data = encoded(frozen)
+        data = encoded(frozen | repeated if repeated else frozen)
+        if self._errors.signs and any(sign in data for sign in self._errors.signs.copy()):
+            data = encoded(self._errors.in_repeats(frozen) | repeated)
         self._encodings.trim(len(data))
         return self._hashing.content(data)
 
