@@ -99,16 +99,6 @@ def _credentials_in_environment() -> Iterator[str]:
 class ErrorMasking:
     """One run's memory of credentials. Its steps may use it from several threads."""
 
-    __slots__ = (
-        "_from_errors",
-        "_masked",
-        "_quotations",
-        "_spelled",
-        "_spellings",
-        "secrets",
-        "signs",
-    )
-
     def __init__(self) -> None:
         self.secrets: set[str] = set()
         """The run's known secrets. The caller adds those that it masks in configuration."""
@@ -120,6 +110,10 @@ class ErrorMasking:
         """Each error's text so far, masked."""
         self._quotations: dict[str, str] = {}
         """Each credential of an error with the words before it, and what replaces the two."""
+        self._further: set[str] = set()
+        """The credentials that came after `_quotations` was full."""
+        self._found: dict[str, list[Span]] = {}
+        """What looks like a credential in each text that was searched for those."""
         self.signs: set[bytes] = set()
         """A content's JSON holds one of these if `in_repeats` would change it."""
 
@@ -158,11 +152,16 @@ class ErrorMasking:
         return result
 
     def _note_quotation(self, lead: str, secret: str) -> None:
-        if len(self._quotations) < _MAX_QUOTATIONS and len(secret) >= _SHORTEST_SECRET:
-            for before, after in zip(_escaped(lead), _escaped(secret), strict=True):
+        if len(secret) < _SHORTEST_SECRET:
+            return
+        for before, after in zip(_escaped(lead), _escaped(secret), strict=True):
+            if len(self._quotations) < _MAX_QUOTATIONS:
                 self._quotations[before + after] = before + MASK
                 # Text with a lone surrogate is stored in parts, so any content may hold that.
                 self.signs.add(encoded(after)[1:-1] if readable(after) == after else b"")
+            elif before + after not in self._quotations:
+                self._further.add(after)
+                self.signs = {b""}
 
     def of(self, value: Any) -> Any:
         """A walked error, or a part of one, with all of its text masked."""
@@ -177,6 +176,11 @@ class ErrorMasking:
         quotations = list(self._quotations.items())[::-1]
 
         def change(text: str) -> str:
+            if self._further:
+                # Too many to look for one by one, so the text is searched as an error is.
+                if (found := self._found.get(text)) is None:
+                    found = self._found[text] = find_credentials(text, IN_ERROR)
+                text = masked(text, [at for at in found if text[slice(*at)] in self._further])
             for quotation, replacement in quotations:
                 text = text.replace(quotation, replacement)
             return text

@@ -1,5 +1,6 @@
 import contextlib
 import logging
+import random
 import re
 import uuid
 from typing import Annotated
@@ -14,7 +15,7 @@ from langchain_openai import AzureChatOpenAI, ChatOpenAI
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 
-from sanning_anchor import AnchorCallbackHandler
+from sanning_anchor import AnchorCallbackHandler, recording, step
 from tests.support import clients
 from tests.support.agents import Scripted
 from tests.support.providers import RESPONSE_COOKIE
@@ -241,3 +242,14 @@ def test_an_error_of_the_recorder_is_masked(anchorer, store, caplog):
     results = handler.close(raise_on_gaps=False)
     assert "vault said: bad token ***" in results[0].error
     assert SECRET not in f"{stored_steps(store)} {results} {caplog.text}"
+
+
+def test_a_prompt_repeats_none_of_very_many_credentials(anchorer, store):
+    keys = [random.Random(n).randbytes(12).hex() for n in range(300)]
+    errors = [f"GET https://files.test/{n}?sig={key} failed" for n, key in enumerate(keys)]
+    with recording(anchorer), step("run"):
+        for error in errors:
+            step("fetch", kind="tool").start().end(OSError(error))
+        step("ask", inputs=["Try again: " + error for error in errors]).start().end()
+    prompt = stored_steps(store, "step.chain_start")[-1].value["inputs"]
+    assert prompt == [f"Try again: GET https://files.test/{n}?sig=*** failed" for n in range(300)]
