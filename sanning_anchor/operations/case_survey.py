@@ -23,9 +23,9 @@ from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Depth, Link, 
 from sanning_anchor.recorder.erasure_chain import Operator
 from sanning_anchor.recorder.key import key_at
 from sanning_anchor.storage.chains import first_link_since, links_of
-from sanning_anchor.storage.draining import lineage_of
 from sanning_anchor.storage.opening import OpenStore
 from sanning_anchor.storage.plain import ENVELOPES, PlainLayout
+from sanning_anchor.storage.spool_layout import lineage_of
 
 Names = str | int | Iterable[str | int]
 

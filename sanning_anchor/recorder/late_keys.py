@@ -17,7 +17,7 @@ from sanning_anchor.plugins.protocols import ChainStore
 from sanning_anchor.recorder.erasure_chain import ErasureChains, Operator
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.warning import log
-from sanning_anchor.storage.draining import Keys
+from sanning_anchor.storage.spool_layout import Keys
 
 _Times = dict[KeyName, str]
 """When the first content under each key was recorded."""

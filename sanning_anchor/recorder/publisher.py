@@ -31,7 +31,7 @@ from sanning_anchor.recorder.timestamps import Timestamps
 from sanning_anchor.recorder.warning import Warnings
 from sanning_anchor.recorder.writer import Writer
 from sanning_anchor.storage.chains import last_claims
-from sanning_anchor.storage.draining import parking_chain
+from sanning_anchor.storage.spool_layout import parking_chain
 
 HEAD_SECONDS = 10.0
 _POLL_SECONDS = 1.0

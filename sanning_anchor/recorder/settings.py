@@ -17,7 +17,7 @@ from sanning_anchor.recorder.key import Key
 from sanning_anchor.recorder.startup import NotReachedError, try_out
 from sanning_anchor.recorder.threads import Countdown
 from sanning_anchor.recorder.warning import log
-from sanning_anchor.storage.draining import prepare_spool
+from sanning_anchor.storage.spool_layout import prepare_spool
 
 if TYPE_CHECKING:
     from sanning_anchor.plane.client import Plane

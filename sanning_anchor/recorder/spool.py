@@ -19,14 +19,8 @@ from sanning_anchor.recorder.services import Appender, KeyWriter, Service, Write
 from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.threads import Bell, Countdown, spawn
 from sanning_anchor.recorder.warning import Warnings
-from sanning_anchor.storage.draining import (
-    GROUP_BATCHES,
-    Drain,
-    Keys,
-    can_hold_keys,
-    lineage_of,
-    park_keys,
-)
+from sanning_anchor.storage.draining import GROUP_BATCHES, Drain
+from sanning_anchor.storage.spool_layout import Keys, can_hold_keys, lineage_of, park_keys
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from sanning_anchor.recorder.settings import Settings
 from sanning_anchor.recorder.spool import Spool
 from sanning_anchor.recorder.threads import Countdown
 from sanning_anchor.recorder.writer import Writer
-from sanning_anchor.storage.draining import Keys, writer_ids
+from sanning_anchor.storage.spool_layout import Keys, writer_ids
 
 _RETRY_SECONDS = 1.0
 _CLAIM_PATIENCE_SECONDS = 1.0

@@ -1,27 +1,23 @@
 """Moves what a spool holds to the log store, in an order that never looks like tampering."""
 
-import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, groupby, islice, takewhile
+from itertools import groupby, islice, takewhile
 from operator import attrgetter
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
-from sanning_anchor.errors import ConfigurationError, DamagedError, StoreError
+from sanning_anchor.errors import DamagedError, StoreError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.formats.canonical import Hash, canonical_plain, parse_as
 from sanning_anchor.formats.checkpoint import Checkpoint
 from sanning_anchor.formats.links import (
     chains_prefix,
-    claims_chain,
     is_parked,
     parked_chain,
     parse_link,
 )
-from sanning_anchor.formats.sealing import WriterIdentity
-from sanning_anchor.plugins.loading import objects_of, prepare, supports, try_create_link
+from sanning_anchor.plugins.loading import supports, try_create_link
 from sanning_anchor.plugins.protocols import (
     AppendsInRounds,
     BatchRef,
@@ -34,16 +30,17 @@ from sanning_anchor.plugins.protocols import (
 from sanning_anchor.storage.chains import links_of
 from sanning_anchor.storage.mover import size_of
 from sanning_anchor.storage.rounds import Distance, append_rounds
+from sanning_anchor.storage.spool_layout import (
+    Keys,
+    can_hold_keys,
+    keys_chain,
+    lineage_of,
+    parked_keys,
+)
 
-_MARKER_KEY = "sanning-spool.json"
-_MARKER = b'{"role":"spool"}\n'
-_LINEAGE_DIGITS = 10
 _GROUP_BYTES = 32 * 2**20
 GROUP_BATCHES = 256
 """The most batches that are moved together."""
-
-Keys = dict[str, bytes]
-"""The keys of contents, by name."""
 
 
 class _CannotMoveError(Exception):
@@ -61,36 +58,6 @@ class _Loaded(NamedTuple):
     """Those that the key store must get."""
 
 
-def writer_ids() -> Iterator[str]:
-    """Ids for the writers of one anchorer in one process. They sort in order, in one lineage."""
-    first = int.from_bytes(os.urandom(8)) & ~(1 << 23)
-    yield from (f"{number:016x}" for number in count(first))
-
-
-def lineage_of(writer: str) -> str:
-    """What the writers share that a run may go on across."""
-    return writer[:_LINEAGE_DIGITS]
-
-
-def prepare_spool(spool: LogStore, agent_id: str) -> None:
-    """Marks a store as a spool. Raises `ConfigurationError` if it is the agent's log store."""
-    if supports(spool, ChainStore) and any(
-        spool.head(claims_chain(agent_id, version)) for version in (1, 2)
-    ):
-        raise ConfigurationError("it is a log store, and draining would empty it")
-    prepare(spool)
-    if (objects := objects_of(spool)) is not None:
-        objects.put_if_absent(_MARKER_KEY, _MARKER)
-
-
-def is_spool(store: LogStore) -> bool:
-    """Whether an anchorer has used it as a spool, and none as a log store."""
-    objects = objects_of(store)
-    if objects is None or not objects.get(_MARKER_KEY, None, 1):
-        return False
-    return not supports(store, ChainStore) or all(is_parked(link.chain) for link in store.links())
-
-
 def read_whole(store: LogStore, ref: BatchRef) -> Batch:
     """Raises `DamagedError` on any doubt: moving a batch must not make it look sound."""
     if ref.problem:
@@ -99,28 +66,6 @@ def read_whole(store: LogStore, ref: BatchRef) -> Batch:
     if batch.problems:
         raise DamagedError(batch.problems[0])
     return batch
-
-
-def parking_chain(me: WriterIdentity) -> str:
-    """Where a spool keeps a writer's links. The name says if they are for a separate store."""
-    return parked_chain(
-        me.agent_id, f"separate/{me.writer}" if me.chain_store == "separate" else me.writer
-    )
-
-
-def can_hold_keys(spool: LogStore) -> TypeGuard[ChainStore]:
-    """Whether it can stand in for the key store too. It must be able to remove keys again."""
-    return supports(spool, Drainable) and isinstance(spool, ChainStore)
-
-
-def _keys_chain(checkpoint: Checkpoint) -> str:
-    return parked_chain(checkpoint.agent_id, f"keys/{checkpoint.writer}")
-
-
-def park_keys(spool: ChainStore, checkpoint: Checkpoint, keys: Keys) -> None:
-    """Keeps the new keys of a batch in the spool, while the key store will not take them."""
-    data = canonical_plain({name: key.hex() for name, key in keys.items()})
-    spool.create(Link(_keys_chain(checkpoint), checkpoint.batch, data))
 
 
 def place_parked(store: ChainStore, link: Link) -> bool:
@@ -330,13 +275,12 @@ class Drain:
         batch, links, keys = read_whole(self.spool, ref), [], {}
         checkpoint = batch.checkpoint
         if batch.index.pieces and can_hold_keys(self.spool):
-            links = links_of(self.spool, _keys_chain(checkpoint), ref.number, ref.number)
+            links = links_of(self.spool, keys_chain(checkpoint), ref.number, ref.number)
         # A power cut can bring back keys that were removed, and they may be erased by now.
         if links and links[0].data and not self._is_stored(checkpoint, ref.number):
             if self.put_keys is None:
                 raise _CannotMoveError("only an anchorer with a key_store can drain its keys")
-            in_hex = parse_as(links[0].data, dict[str, Hash], "the file of its keys")
-            keys = {name: bytes.fromhex(key) for name, key in in_hex.items()}
+            keys = parked_keys(links[0])
         return _Loaded(ref, batch, links, keys)
 
     def _move_link(self, link: Link) -> None:

@@ -32,12 +32,13 @@ from sanning_anchor.plugins.protocols import (
 )
 from sanning_anchor.storage import plain
 from sanning_anchor.storage.chains import links_of_agent
-from sanning_anchor.storage.draining import Drain, is_spool, place_parked, read_whole
+from sanning_anchor.storage.draining import Drain, place_parked, read_whole
 from sanning_anchor.storage.listing import Listing
 from sanning_anchor.storage.mover import Mover, Write, size_of
 from sanning_anchor.storage.mover import Transfer as Transfer
 from sanning_anchor.storage.opening import OpenStore, Progress, StoreLike, open_existing
 from sanning_anchor.storage.plain import PlainLayout
+from sanning_anchor.storage.spool_layout import is_spool
 
 _WITHOUT_HOLES = (*CLAIMS.values(), ERASURES)
 _NAMING_BATCHES = ("heads", "acknowledgements")

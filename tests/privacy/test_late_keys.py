@@ -222,6 +222,19 @@ def test_an_erasure_while_the_key_is_being_written_reads_as_not_finished(outage)
     outage.assert_only_readable()
 
 
+def test_a_write_that_hung_and_lands_after_the_erasure_shows(outage):
+    with outage.spooling(timeout=3) as anchorer:
+        outage.keys.fault = "hang"
+        assert anchorer.anchor("x", case_id="jane").status == "buffered"
+        outage.erase("jane")
+        outage.keys.fault = None
+        eventually(lambda: outage.keys.names("jane"))
+    outage.drain()
+    assert kinds(outage.verify(AUDITORS)) in ({"erasure_undone"}, {"erasure_not_finished"})
+    assert outage.erase("jane").complete
+    outage.assert_only_readable()
+
+
 def test_without_the_right_to_list_keys_stay_in_a_spool_and_none_in_memory_is_lost(outage):
     def refuse():
         raise api.StoreError("no listing")
