@@ -137,7 +137,9 @@ class Handler:
             runs = self._runs.get()
             if runs.guard:
                 runs.guard.note(gaps)
-            count = len(gaps) if runs.options.shared else f"{len(gaps)} of {len(results)}"
+            count = f"{len(gaps)} of {len(results)}"
+            if runs.options.shared:
+                count = str(len(gaps) + runs.forgotten_gaps)
             message = f"{count} records are not in the trail: {gaps[0].error}"
             if raise_on_gaps:
                 raise IncompleteTrailError(message, gaps)

@@ -20,6 +20,7 @@ Ending = tuple[RunStatus, str | None]
 
 _PAUSED: Ending = ("unknown", "interrupted")
 _FEW_RESULTS = 256
+_GAPS_KEPT = 1000
 
 
 class Step:
@@ -217,6 +218,8 @@ class Runs:
         self.pipeline = pipeline
         self.options = options
         self.results: list[Outcome] = []
+        self.forgotten_gaps = 0
+        """How many gaps a shared handler has dropped from `results`."""
         self.open: dict[Run, None] = {}
         """The runs that have a record and no closing record, in order."""
         self.guard = Guard(False) if options.fail_closed and not options.shared else None
@@ -234,11 +237,14 @@ class Runs:
             self.forget_stored()
 
     def forget_stored(self) -> None:
-        """Drops from `results` all but gaps and pending records."""
+        """Drops from `results` all but pending records and the newest gaps."""
         with self._forgetting:
             # Other threads only append, so the first `count` stay where they are.
             count = len(self.results)
             kept = [each for each in self.results[:count] if not is_stored(each)]
+            if old_gaps := set([each for each in kept if each.is_gap][:-_GAPS_KEPT]):
+                kept = [each for each in kept if each not in old_gaps]
+                self.forgotten_gaps += len(old_gaps)
             self.results[:count] = kept
             self._forget_at = 2 * len(kept) + _FEW_RESULTS
 

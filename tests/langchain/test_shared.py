@@ -101,3 +101,13 @@ def test_making_a_handler_calls_nothing_that_blocks(artifacts, anchorer, monkeyp
             patch.delattr(os, name)
         handler = AnchorCallbackHandler(anchorer, artifacts=artifacts)
     assert handler.results == []
+
+
+def test_it_keeps_the_newest_gaps_and_counts_all(anchorer):
+    handler = AnchorCallbackHandler(anchorer, shared=True)
+    anchorer.close()
+    for number in range(1100):
+        handler.on_agent_action("lost", run_id=number)
+    assert [gap.run_id for gap in handler.gaps] == [str(n // 2) for n in range(1200, 2200)]
+    with pytest.raises(IncompleteTrailError, match="2200 records are not in the trail"):
+        handler.close()
