@@ -89,10 +89,10 @@ from .query.summary import RunSummary as RunSummary
 from .recorder.anchorer import Anchorer as Anchorer
 from .recorder.health import Health as Health
 from .recorder.outcome import Outcome as Outcome
+from .storage.exporting import export as export
+from .storage.mover import Transfer as Transfer
 from .storage.object_backed import ObjectBackedStore as ObjectBackedStore
-from .storage.transfer import Transfer as Transfer
 from .storage.transfer import copy as copy
-from .storage.transfer import export as export
 from .verifier.examination import verify as verify
 from .verifier.filters import Filters as Filters
 from .verifier.heads import heads as heads

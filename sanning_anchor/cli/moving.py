@@ -11,7 +11,7 @@ from sanning_anchor.cli import options
 from sanning_anchor.cli.terminal import print_json, progress_bar, say
 
 if TYPE_CHECKING:
-    from sanning_anchor.storage.transfer import Transfer
+    from sanning_anchor.storage.mover import Transfer
 
 
 def _transfer(move: "Callable[..., Transfer]", as_json: bool, **given: Any) -> int:

@@ -19,7 +19,7 @@ from sanning_anchor.plugins import loading
 from sanning_anchor.plugins.protocols import ChainStore, Link, Signer
 from sanning_anchor.reading.sources import StoreSource
 from sanning_anchor.recorder.key import Key, key_at
-from sanning_anchor.storage.chains import links_of
+from sanning_anchor.storage.chains import append_link
 from sanning_anchor.storage.listing import Listing
 from sanning_anchor.storage.opening import StoreLike, open_existing
 from sanning_anchor.verifier.evidence import Evidence
@@ -127,24 +127,23 @@ def _store_of(writer: Writer, stores: dict[str, ChainStore]) -> ChainStore:
 
 def _sign(store: ChainStore, writer: Writer, key: Key, reason: str) -> AcknowledgedWriter | None:
     """Returns None if this key has acknowledged the writer already."""
-    chain = acknowledgements_chain(writer.agent_id, writer.id)
-    while True:
-        held = links_of(store, chain)
-        if any(check_link(link, Trust(key.public_key), Findings()) for link in held):
-            return None
-        number = held[-1].number + 1 if held else 0
+    signed_at = now()
+
+    def is_by_key(link: Link) -> object:
+        return check_link(link, Trust(key.public_key), Findings())
+
+    def make(number: int) -> bytes:
         statement = Acknowledgement(
             agent_id=writer.agent_id,
             public_key=key.public_key,
-            time=now(),
+            time=signed_at,
             number=number,
             writer=writer.id,
             checkpoint=writer.tip,
             reason=reason,
         )
-        if loading.try_create_link(
-            store, Link(chain, number, Signed.of("link", statement, key.sign).encode())
-        ):
-            return AcknowledgedWriter(
-                writer.id, writer.agent_id, key.public_key, statement.time, reason
-            )
+        return Signed.of("link", statement, key.sign).encode()
+
+    if not append_link(store, acknowledgements_chain(writer.agent_id, writer.id), is_by_key, make):
+        return None
+    return AcknowledgedWriter(writer.id, writer.agent_id, key.public_key, signed_at, reason)

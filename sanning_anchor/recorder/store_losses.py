@@ -1,17 +1,16 @@
 """Signs for batches that the log store confirmed and then lost, and tells the application."""
 
 from contextlib import suppress
-from itertools import count
 
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.links import LostBatches, losses_chain, parse_link
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
-from sanning_anchor.plugins.loading import lost_batches_of, supports, try_create_link
+from sanning_anchor.plugins.loading import lost_batches_of, supports
 from sanning_anchor.plugins.protocols import BatchRange, ChainStore, Link
 from sanning_anchor.recorder.ledger import Ledger
 from sanning_anchor.recorder.settings import Settings
-from sanning_anchor.storage.chains import links_of
+from sanning_anchor.storage.chains import append_link
 
 
 class StoreLosses:
@@ -35,20 +34,19 @@ class StoreLosses:
 
     def _sign(self, lost: BatchRange) -> None:
         """Does nothing if an earlier anchorer on the same store object has signed for them."""
-        key, chain = self._settings.key, losses_chain(lost.agent_id)
-        held = links_of(self._chains, chain)
-        if any(_range_in(link) == lost for link in held):
-            return
-        if lost not in self._reported:
-            self._reported.add(lost)
-            self._ledger.report_lost_batches(f"the log store lost {lost}")
-        for number in count(held[-1].number + 1 if held else 0):
+        key = self._settings.key
+
+        def make(number: int) -> bytes:
+            if lost not in self._reported:
+                self._reported.add(lost)
+                self._ledger.report_lost_batches(f"the log store lost {lost}")
             said = LostBatches(
                 **lost._asdict(), public_key=key.public_key, time=now(), number=number
             )
-            data = Signed.of("link", said, key.sign).encode()
-            if try_create_link(self._chains, Link(chain, number, data)):
-                return
+            return Signed.of("link", said, key.sign).encode()
+
+        chain = losses_chain(lost.agent_id)
+        append_link(self._chains, chain, lambda link: _range_in(link) == lost, make)
 
 
 def _range_in(link: Link) -> BatchRange | None:

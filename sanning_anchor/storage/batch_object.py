@@ -15,6 +15,7 @@ import io
 import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
 import zstandard
 
@@ -74,8 +75,11 @@ def _lines(frame: bytes | memoryview, count: int | None, limit: int, what: str) 
         text = _codecs.decompressor.decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise DamagedError(f"its {what} cannot be unpacked ({error})") from None
-    *lines, rest = text.split(b"\n", 2 * MAX_ENTRIES if count is None else count)
-    if rest or (len(lines) % 2 if count is None else len(lines) != count):
+    most = 2 * MAX_ENTRIES if count is None else count
+    # Quicker than `split`, which looks at each byte in turn.
+    lines = [line[:-1] for line in islice(io.BytesIO(text), most + 1)]
+    is_whole = text[-1:] in (b"", b"\n") and len(lines) <= most
+    if not is_whole or (len(lines) % 2 if count is None else len(lines) != count):
         raise DamagedError(f"its {what} have the wrong number of lines")
     return lines
 

@@ -1,10 +1,11 @@
 """Reads parts of any chain store, as cheaply as that store allows."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.links import Claim, chains_prefix, losses_chain, parse_link
+from sanning_anchor.plugins.loading import try_create_link
 from sanning_anchor.plugins.protocols import ChainStore, Link, SeekableChainStore
 
 
@@ -15,10 +16,11 @@ def agent_slugs(store: ChainStore) -> set[str]:
     return {link.chain.partition("/")[0] for link in store.links()}
 
 
-def links_of_agent(store: ChainStore, agent_id: str | None) -> list[Link]:
+def links_of_agent(store: ChainStore, agent_id: str | None) -> Iterator[Link]:
     """Every link of one agent, or of all."""
-    links = list(store.links(chains_prefix(agent_id)))
-    return links + links_of(store, losses_chain(agent_id)) if agent_id else links
+    yield from store.links(chains_prefix(agent_id))
+    if agent_id:
+        yield from links_of(store, losses_chain(agent_id))
 
 
 def links_of(store: ChainStore, chain: str, first: int = 0, last: int | None = None) -> list[Link]:
@@ -50,6 +52,22 @@ def first_link_since(store: ChainStore, chain: str, since: str) -> int:
         return 0
     last = store.head(chain)
     return bisect_left(range(last.number + 1 if last else 0), since, key=time_of)
+
+
+def append_link(
+    store: ChainStore, chain: str, is_same: Callable[[Link], object], make: Callable[[int], bytes]
+) -> bool:
+    """Creates a link at the end of a short chain. False if one that `is_same` is there already.
+
+    `make` gives its bytes for a number.
+    """
+    while True:
+        held = links_of(store, chain)
+        if any(map(is_same, held)):
+            return False
+        number = held[-1].number + 1 if held else 0
+        if try_create_link(store, Link(chain, number, make(number))):
+            return True
 
 
 def last_claims(store: ChainStore, last: Link | None) -> list[Claim]:

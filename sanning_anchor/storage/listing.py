@@ -129,6 +129,16 @@ class Listing:
         for writer in ("", *self.writers()):
             yield from self.of(writer)
 
+    def by_writer(self) -> Iterator[BatchRef]:
+        """Sorted by the writer's id, which puts its batches ahead of its successor's."""
+        rows = self._db.execute("select * from refs order by writer, number, name")
+        return map(BatchRef._make, rows)
+
+    def since_first(self) -> Selection:
+        """What to list in another store, to find there every batch that is listed here."""
+        (start,) = self._db.execute("select min(start) from refs").fetchone()
+        return Selection(self._agent, start=start or None)
+
     def __len__(self) -> int:
         return int(self._db.execute("select count(*) from refs").fetchone()[0])
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor._support.retrying import retried
-from sanning_anchor.errors import DamagedError
+from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.plugins.protocols import LogStore
+from sanning_anchor.storage.listing import Listing
 from sanning_anchor.storage.opening import Progress
 from sanning_anchor.storage.rounds import Distance, append_rounds
 
@@ -73,6 +75,15 @@ class Mover:
             return self.patiently(call)
         except DamagedError as error:
             return error
+
+    @contextmanager
+    def listing(self, source: LogStore, agent: str | None = None) -> Iterator[Listing]:
+        """The batches to move. Raises `UsageError` if some have yet to arrive in `source`."""
+        with Listing(source, agent) as listing:
+            if any(ref.absence for ref in listing.add().by_writer()):
+                raise UsageError("a copy or drain into the source has not finished")
+            self.total += len(listing)
+            yield listing
 
     def read(
         self, items: Iterable[T], read: Callable[[T], R], name: Callable[[T], str]

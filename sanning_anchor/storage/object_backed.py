@@ -37,6 +37,8 @@ class ObjectBackedStore:
         self.objects = objects
         self._prepared = False
         self._stale_notices: set[str] = set()
+        self._claim_counts: dict[str, int] = {}
+        """Spares each later anchorer on this object the search for the last claim."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.objects})"
@@ -117,9 +119,16 @@ class ObjectBackedStore:
         )
 
     def create(self, link: Link) -> bool:
-        return self._put(object_names.link_key(link.chain, link.number), link.data) == link.data
+        held = self._put(object_names.link_key(link.chain, link.number), link.data)
+        if object_names.holds_leases(link.chain):
+            self._claim_counts[link.chain] = link.number + 1
+        return held == link.data
 
     def head(self, chain: str, known: int = 0) -> Link | None:
+        known = max(known, self._claim_counts.get(chain, 0))
+        return self._last_link(chain, known) or (self._last_link(chain, 0) if known > 1 else None)
+
+    def _last_link(self, chain: str, known: int) -> Link | None:
         """Doubles its stride, then halves it: a listing would grow with the chain."""
         last, low, high, stride = None, max(known - 1, 0), None, 1
         while high is None or low < high:
@@ -130,7 +139,7 @@ class ObjectBackedStore:
             else:
                 stride = stride * 2 if last else 1
                 last, low = Link(chain, number, data), number + 1
-        return self.head(chain) if last is None and known > 1 else last
+        return last
 
     def first_words(self) -> Iterable[str]:
         if isinstance(self.objects, ListsFolders):

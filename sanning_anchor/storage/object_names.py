@@ -69,9 +69,13 @@ def select(objects: Iterable[StoredObject], selection: Selection) -> Iterable[Ba
             yield BatchRef(key, writer, int(number), start, end, version, problem, its_label)
 
 
+def holds_leases(chain: str) -> bool:
+    return chain.partition("/")[2] == CLAIMS[2]
+
+
 def link_key(chain: str, number: int) -> str:
     """A chain of leases grows by the hour, so each thousand of its links get a folder."""
-    folder = f"{number // 1000:09}xxx/" if chain.partition("/")[2] == CLAIMS[2] else ""
+    folder = f"{number // 1000:09}xxx/" if holds_leases(chain) else ""
     return f"{CHAINS}{chain}/{folder}{number:012}.json"
 
 

@@ -33,3 +33,15 @@ def test_a_write_makes_again_a_folder_that_another_process_tidied_away(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["sanning-anchor.json"]
     store.append(writer.batch())
     assert [ref.number for ref in other.find(Selection())] == [1]
+
+
+def test_an_anchorer_on_a_store_object_that_was_used_before_does_not_search_for_its_place(tmp_path):
+    store, reads = FsLogStore(tmp_path), []
+    get = store.objects.get
+    store.objects.get = lambda key, *rest: reads[-1].append(key) or get(key, *rest)
+    for _ in range(12):
+        reads.append([])
+        with anchorer_on(store) as anchorer:
+            anchorer.anchor(b"x")
+    assert len(reads[-1]) == len(reads[1])
+    assert verify(tmp_path, KEY).verdict == "verified"

@@ -6,7 +6,15 @@ from contextlib import closing
 
 import pytest
 
-from sanning_anchor import Link, StoreUnavailableError, copy, doctor, open_key_store, open_log_store
+from sanning_anchor import (
+    Link,
+    StoreError,
+    StoreUnavailableError,
+    copy,
+    doctor,
+    open_key_store,
+    open_log_store,
+)
 from sanning_anchor.testing import MemoryStore, SampleWriter
 from sanning_anchor_backends.postgres import writing
 from tests.audit.scenes import Run, a_moment, judged, keys_of, whole_run
@@ -77,6 +85,25 @@ def test_no_write_returns_until_the_synchronous_standby_has_it(pair):
     assert contents(standby.url()) == [b"kept"]
     assert sql(standby.url(), "select data from sanning_anchor.links") == [(b"link",)]
     assert sql(standby.url(), "select name from keys.keys") == [("a/new",)]
+
+
+def test_batches_that_are_sent_together_arrive_all_or_none(postgres_url):
+    writer = SampleWriter()
+    batches = [writer.batch([b"%d" % number]) for number in range(9)]
+    with closing(open_log_store(postgres_url)) as store:
+        store.prepare()
+        sql(
+            postgres_url,
+            f"alter table {store._schema}.batches add constraint cut check (batch < 8)",
+        )
+        ((append_all,),) = store.append_rounds(batches)
+        with pytest.raises(StoreError, match="cut"):
+            append_all()
+        assert contents(postgres_url) == []
+        sql(postgres_url, f"alter table {store._schema}.batches drop constraint cut")
+        store.append(batches[0])
+        append_all()
+    assert contents(postgres_url) == [b"%d" % number for number in range(9)]
 
 
 def test_a_writer_sends_again_what_a_failover_lost(pair, caplog):
