@@ -43,7 +43,7 @@ def demo(store: str, model: str | None, as_json: bool) -> int:
         answer = agent.invoke(CLAIM)
 
     run, key = handler.results[0].run_id or "", anchorer.public_key
-    shown = api.show(store, run, keys=key)
+    shown = api.show(store, run, api.Filters(agent=_AGENT), keys=key)
     assert shown.verification is not None
     if as_json:
         print_json(

@@ -105,7 +105,8 @@ say("ready")
 time.sleep(60)
 """
     assert signalled(site, code) == -signal.SIGTERM
-    assert kinds(verify(site.store, KEY)) == {"writer_not_closed"}
+    # The signal may come before the writer's claim is published.
+    assert kinds(verify(site.store, KEY)) - {"missing_link"} == {"writer_not_closed"}
 
 
 def test_a_pause_longer_than_timeout_during_close_is_no_gap(site):
