@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterator
 
 from sanning_anchor.checks.absences import Absence, AllowedAbsences, judge_absence
 from sanning_anchor.checks.chains import Chain, Chains, Fragment, digest
-from sanning_anchor.checks.findings import Finding, Findings
+from sanning_anchor.checks.findings import Finding, Findings, worst
 from sanning_anchor.checks.records import CheckedRecord
 from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.record import GENESIS
@@ -51,9 +51,10 @@ class Runs:
                 self._findings.keep(finding)
 
     @property
-    def lack_a_start(self) -> bool:
-        """Whether the first record of some run is absent."""
-        return any(chain.fragments[0].first and not chain.is_late for chain in self._chains)
+    def without_a_start(self) -> tuple[str, ...]:
+        """The runs whose first record is absent."""
+        firsts = (chain.fragments[0] for chain in self._chains if not chain.is_late)
+        return tuple(each.run_id for each in firsts if each.first)
 
     def forget(self, run_ids: Container[str]) -> None:
         """Drops the fragments of runs that are about to be read again, whole."""
@@ -95,6 +96,15 @@ class Runs:
                 self.count += not chain.is_late
                 if last.run_id not in doubled:
                     self._judge(chain, allowed, goes_on)
+
+    def judge_those_cut_by_the_period(self) -> None:
+        """Only whole writers show that the rest of such a run lies outside. Call this last."""
+        of_writers = worst(
+            each.verdict for each in self._findings if not (each.run_id or each.event_id)
+        )
+        if of_writers != "verified":
+            for run_id in self.began_earlier.union(each.run_id for each in self.going_on):
+                self._findings.count_against(run_id, of_writers)
 
     def _judge(self, chain: Chain, allowed: AllowedAbsences, goes_on: bool) -> None:
         last = chain.fragments[-1]

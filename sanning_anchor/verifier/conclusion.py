@@ -60,6 +60,7 @@ def conclude(request: Request, evidence: Evidence, scope: Scope) -> Verification
     tally, findings, trust = evidence.tally, evidence.findings, request.trust
     if not (tally.records or findings or scope.may_be_empty):
         raise NoMatchError("no record matches, so there is nothing to verify")
+    evidence.runs.judge_those_cut_by_the_period()
     keys = sorted({author.key for author in tally.authors})
     _refuse_private_keys(trust.keys, keys)
     if tally.without_checkpoint and scope.needs_checkpoints:

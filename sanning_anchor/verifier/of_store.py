@@ -112,12 +112,12 @@ class StoreExamination:
         if is_in_doubt or not request.names_its_runs:
             # What could not be read may be the reason.
             evidence.findings.merge(search.seen.findings)
-        if request.expected is not None or (
-            request.trust.keys and request.selection.start and evidence.runs.lack_a_start
-        ):
+        may_have_expired = request.trust.keys and request.selection.start
+        cut = evidence.runs.without_a_start if may_have_expired else ()
+        if cut or request.expected is not None:
             # Only whole writers show that no batch within the period is gone, or hold the heads.
             self._survey.survey()
-            evidence.findings.merge(follow_writers(self._source, request, self._survey))
+            evidence.findings.merge(follow_writers(self._source, request, self._survey, cut))
             self._judge_writers(allows_work=True)
             self._scope.covers = conclusion.RUNS
         evidence.judge_runs(self._allowed_absences())

@@ -16,11 +16,15 @@ from sanning_anchor.verifier.search import Search
 from sanning_anchor.verifier.survey import Survey
 
 
-def follow_writers(source: StoreSource, request: Request, survey: Survey) -> Findings:
-    """Follows each writer of a survey to its end, reading as little as can be."""
-    nothing = replace(request, content_hashes=frozenset(), run_ids=frozenset())
-    search = Search(source, nothing)
-    ProvingSearch(survey, search, request.selection, searches=False).run()
+def follow_writers(
+    source: StoreSource, request: Request, survey: Survey, run_ids: tuple[str, ...] = ()
+) -> Findings:
+    """Follows each writer of a survey to its end, reading as little as can be.
+
+    That includes the index of each batch whose label may hold one of `run_ids`.
+    """
+    search = Search(source, replace(request, content_hashes=frozenset(), run_ids=frozenset()))
+    ProvingSearch(survey, search, request.selection, only_follows=run_ids).run()
     return search.seen.findings
 
 
@@ -29,16 +33,23 @@ class ProvingSearch:
 
     For a case, it reads only a writer's first and last batch and those whose label may hold the
     case. If the listing then proves false, or has no running hash, it reads every index.
+
+    With `only_follows` it searches nothing, and reads the labels for those runs in the same way.
     """
 
     def __init__(
-        self, survey: Survey, search: Search, selection: Selection, searches: bool = True
+        self,
+        survey: Survey,
+        search: Search,
+        selection: Selection,
+        only_follows: tuple[str, ...] | None = None,
     ) -> None:
         self._survey = survey
         self._search = search
         self._selection = selection
-        self._searches = searches
-        self._may_skip = selection.case is not None or not searches
+        self._searches = only_follows is None
+        self._run_ids = only_follows
+        self._may_skip = selection.case is not None or not self._searches
         self._sampled: dict[str, list[SeenBatch]] = {}
         """The batches that were read of each writer whose other batches were skipped."""
 
@@ -77,14 +88,15 @@ class ProvingSearch:
                 case is None or (ref.label and label.may_hold(ref.label, (), case))
             ):
                 yield Job(ref, "check" if ref.number in bounds.touching else "follow")
-            elif (
-                self._may_skip
-                and label.is_format_2(ref.label)
-                and not (ref.number in needed or ref.problem or ref.absence)
-            ):
+            elif self._may_skip and ref.number not in needed and not self._must_read(ref):
                 self._sampled.setdefault(writer.id, [])
             else:
                 yield Job(ref, "follow")
+
+    def _must_read(self, ref: BatchRef) -> bool:
+        if ref.problem or ref.absence or not (ref.label and label.is_format_2(ref.label)):
+            return True
+        return bool(self._run_ids and label.may_hold(ref.label, self._run_ids, None))
 
     def _take(self, batch: SeenBatch) -> None:
         if batch.ref.writer in self._sampled:

@@ -1,6 +1,7 @@
 """`--from`, `--to`, `--agent`, `--expect` and `--chain-store`."""
 
 import json
+import time
 from datetime import date, datetime
 
 import pytest
@@ -21,6 +22,7 @@ from tests.audit.scenes import (
 )
 from tests.support.servers import eventually
 from tests.support.trail import KEY, anchorer_on
+from tests.tampering.acting import clock_at
 
 OTHER_AGENT = {"type": "agent", "agent_id": "billing"}
 
@@ -222,3 +224,25 @@ def test_a_separate_chain_store_catches_a_store_rolled_back():
 def test_a_mistyped_chain_store_vouches_for_nothing(store, tmp_path):
     with pytest.raises(UsageError, match="holds no links"):
         verify(store, KEY, chain_store=tmp_path / "typo")
+
+
+def test_a_run_whose_first_batch_holds_another_did_not_begin_earlier():
+    since = a_moment()
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        before, run, _ = (whole_run(anchorer).id for _ in range(3))
+    data = store.objects.data
+    data[batches_of(store, run)[0][0]] = data[batches_of(store, before)[1][0]]
+    assert judged(store, run=run, start=since)[0] == "failed"
+
+
+def test_a_run_whose_first_writer_was_removed_is_not_verified_on_its_own():
+    since = a_moment()
+    with clock_at(time.time()) as clock, anchorer_on(store := MemoryStore()) as anchorer:
+        run = Run(anchorer).cut()
+        clock.ahead += 4000
+        run.tool().end()
+    first = batches_of(store, run.id)[0][1].checkpoint.writer
+    for key in (*keys_of(store, first), keys_of(store, "/leases/")[0]):
+        del store.objects.data[key]
+    result = verify(store, KEY, Filters(start=since))
+    assert (result.verdict, result.verdict_of(run.id)) == ("failed", "failed")

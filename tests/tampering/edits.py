@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import sanning_anchor as api
 from sanning_anchor.formats.lease import Grant, Lease
-from sanning_anchor.formats.links import parse_link
+from sanning_anchor.formats.links import Claim, parse_link
 from sanning_anchor.storage import notices
 from tests.audit.forging import flipped, rewrite, signed_anew, under_its_stolen_key
 from tests.audit.scenes import OTHER_SIGNER, keys_of, whole_run
@@ -152,7 +152,8 @@ def edit_a_batch(store, chance):
 def _claims(store, chance, is_wanted):
     """A chain of claims as keys and claims, and the place on it of one that is wanted."""
     keys = [*keys_of(store, "/writers/"), *keys_of(store, "/leases/")]
-    claims = [(key, parse_link(store.objects.data[key])[0]) for key in keys]
+    links = [(key, parse_link(store.objects.data[key])[0]) for key in keys]
+    claims = [each for each in links if isinstance(each[1], Claim)]
     wanted = chance.choice([each for each in claims if is_wanted(each[1])])
     chain = [each for each in claims if each[1].chain == wanted[1].chain]
     return chain, chain.index(wanted)

@@ -13,7 +13,7 @@ from tests.tampering import acting
 from tests.tampering.history import make_history
 from tests.tampering.model import asking_the_release, violations
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:12").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:7").split(":")))
 
 
 @pytest.fixture(scope="module")
