@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from sanning_anchor.errors import DamagedError
-from sanning_anchor.formats.canonical import check_size
+from sanning_anchor.formats.canonical import MAX_VALUES, check_size
 from sanning_anchor.query.values import Number, encodable, parse_exactly, parse_json_text, untagged
 
 WIDTH = 240
@@ -37,7 +37,8 @@ def glance_at(data: bytes, is_step: bool = True, is_arguments: bool = False) -> 
 
 def _parse_step(data: bytes) -> Any:
     """An object of any class becomes its fields."""
-    check_size(data, "the content")
+    if len(data) > MAX_VALUES:
+        check_size(data, "the content")
     if b'"$py":"object"' not in data:
         return _decode(data)
     return json.loads(data, parse_float=Number, object_hook=_fields_of)

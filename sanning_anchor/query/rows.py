@@ -262,8 +262,8 @@ class CheckedRows:
         self._period = request.selection if is_period else None
         self._rows, digest = _Rows(self._scratch), partial(_digest, self._scratch, with_contents)
         self.verification = examine(trail, request, digest, self._rows.merge).verification
-        if self._period and self._period.end:
-            self._read_later_ends(trail, request, digest, self._period.end)
+        if is_period and (end := request.selection.end):
+            self._read_later_ends(trail, request, digest, end)
         for steps in self._rows.by_run.runs():
             self._rows.finish(steps.by_id.values())
         self._rows.end_chunk()
@@ -271,25 +271,22 @@ class CheckedRows:
     def _read_later_ends(
         self, trail: StoreLike, request: Request, digest: Digest, end: str
     ) -> None:
-        """Reads on, in the runs that the period cuts. What fails there fails the verdict too."""
-        verdicts, starts, seen = Verdicts(self.verification), {}, set()
+        """Reads on in the runs that the period's `end` cuts. A failure there joins the verdict."""
+        findings, starts, seen = self.verification.findings, {}, set()
+        never_ended = {each.run_id for each in findings if each.kind == "run_not_closed"}
         for fragment in self._rows.by_run.chains.fragments:
             seen.update(fragment.event_ids)
-            is_cut = not any(
-                f.kind == "run_not_closed" for f in verdicts.about_run(fragment.run_id)
-            )
-            for each in fragment.kept.by_id.values():
-                if is_cut and each.step.start and each.step.start <= end:
-                    starts[fragment.run_id] = each.step.start
+            for each in () if fragment.run_id in never_ended else fragment.kept.by_id.values():
+                if (start := each.step.start) and request.selection.overlaps(start, start):
+                    starts[fragment.run_id] = start
         if not starts:
             return
         later = for_runs(request, frozenset(starts), min(starts.values()), end)
         the_rest = partial(_digest_the_rest, digest, end, frozenset(seen))
         with suppress(NoMatchError):
             found = examine(trail, later, the_rest, self._rows.merge).verification.findings
-            failures = [f for f in found if f.verdict == "failed" and f.run_id in starts]
-            findings = list(dict.fromkeys((*self.verification.findings, *failures)))
-            self.verification = replace(self.verification, findings=findings)
+            failures = [each for each in found if each.verdict == "failed" and each not in findings]
+            self.verification = replace(self.verification, findings=findings + failures)
 
     def chunks(self) -> Iterator[list[StepRow]]:
         verdicts = Verdicts(self.verification)

@@ -1,11 +1,13 @@
 """`steps` and `table`."""
 
 import json
+import random
 import sys
 import tempfile
 import tracemalloc
 from decimal import Decimal
 from importlib.util import find_spec
+from itertools import pairwise
 
 import duckdb
 import loky
@@ -13,7 +15,16 @@ import pandas as pd
 import pytest
 import zstandard
 
-from sanning_anchor import Filters, UsageError, recording, step, steps, table, verify
+from sanning_anchor import (
+    AnchorCallbackHandler,
+    Filters,
+    UsageError,
+    recording,
+    step,
+    steps,
+    table,
+    verify,
+)
 from sanning_anchor.testing import MemoryStore
 from tests.audit.forging import batches_of, rewrite
 from tests.audit.scenes import OTHER_KEY, Run, a_moment
@@ -111,29 +122,39 @@ def test_a_period_gives_only_its_own_steps(tmp_path):
         assert [row.case_id for row in steps(tmp_path, KEY, filters)] == [case] * 2
 
 
-@pytest.fixture
-def across_two_periods():
-    """A run whose second tool starts in one period and ends in the next, some batches later."""
+@pytest.mark.parametrize("seed", range(4))
+def test_the_rows_of_periods_add_up_to_those_of_the_whole(seed):
+    dice, moments, started = random.Random(seed), [], []
     with anchorer_on(store := MemoryStore()) as anchorer:
-        run = Run(anchorer, "c").tool("early")
+        second = AnchorCallbackHandler(anchorer, case_id="a")
+        pair = Run(anchorer, "a", also=[second]), Run(anchorer, "b")
+        for number in range(20):
+            run = dice.choice(pair)
+            started.append((run, run.start_tool()))
+            if number % 6 == 3:
+                moments.append(a_moment())
+            if dice.random() < 0.4:
+                run.cut()
+            while started and dice.random() < (0.4 if number < 19 else 1):
+                run, tool = started.pop(dice.randrange(len(started)))
+                run.end_tool(tool, b"%%PDF %d" % number)
+        pair[0].end(), pair[1].end()
+
+    def rows(*periods):
+        keys = KEY if seed else ()
+        found = (row for a, b in periods for row in steps(store, keys, Filters(start=a, end=b)))
+        return sorted(found, key=lambda row: row.event_id)
+
+    assert rows(*pairwise([None, *moments, None])) == rows((None, None))
+
+
+def test_an_end_that_was_changed_after_the_period_fails_its_table():
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        run = Run(anchorer, "c").tool()
         spanning = run.start_tool()
         moment = a_moment()
-        run.tool("same batch").cut().tool("late").cut().end_tool(spanning, "spanning").end()
-    return store, run.id, moment
-
-
-@pytest.mark.parametrize("keys", [(), KEY])
-def test_a_step_is_whole_in_the_period_in_which_it_starts(across_two_periods, keys):
-    store, _, moment = across_two_periods
-    first, second = (list(steps(store, keys, Filters(**{at: moment}))) for at in ("end", "start"))
-    assert {str(row.outputs) for row in second} == {"same batch", "late"}
-    by_id = sorted(first + second, key=lambda row: row.event_id)
-    assert by_id == sorted(steps(store, keys), key=lambda row: row.event_id)
-
-
-def test_an_end_that_was_changed_after_the_period_fails_its_table(across_two_periods):
-    store, run, moment = across_two_periods
-    key, batch = batches_of(store, run)[-1]
+        run.tool().cut().tool().cut().end_tool(spanning).end()
+    key, batch = batches_of(store, run.id)[-1]
     changed = [
         e._replace(record=e.record.replace(b"tool_end", b"tool_error")) for e in batch.entries
     ]
