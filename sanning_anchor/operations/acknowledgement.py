@@ -85,11 +85,11 @@ def acknowledge(
         tampered = {
             each.writer: each.message for each in evidence.findings if each.verdict == "failed"
         }
-        result = Acknowledged()
+        result, awaited = Acknowledged(), listing.awaited_writers()
         for writer in chosen:
             if writer.id in tampered:
                 result.refused.append(tampered[writer.id])
-            elif any(ref.absence == "awaited" for ref in listing.of(writer.id)):
+            elif writer.id in awaited:
                 result.refused.append(f"a copy or drain of {writer.name} has not finished")
             elif signed := _sign(_store_of(writer, stores), writer, key, reason):
                 result.writers.append(signed)

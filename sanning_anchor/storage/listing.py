@@ -134,6 +134,11 @@ class Listing:
         rows = self._db.execute("select * from refs order by writer, number, name")
         return map(BatchRef._make, rows)
 
+    def awaited_writers(self) -> set[str]:
+        """The writers with a batch that a copy or drain has announced, and not yet brought."""
+        rows = self._db.execute("select distinct writer from refs where absence = 'awaited'")
+        return {writer for (writer,) in rows}
+
     def since_first(self) -> Selection:
         """What to list in another store, to find there every batch that is listed here."""
         (start,) = self._db.execute("select min(start) from refs").fetchone()

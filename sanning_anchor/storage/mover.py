@@ -80,7 +80,7 @@ class Mover:
     def listing(self, source: LogStore, agent: str | None = None) -> Iterator[Listing]:
         """The batches to move. Raises `UsageError` if some have yet to arrive in `source`."""
         with Listing(source, agent) as listing:
-            if any(ref.absence for ref in listing.add().by_writer()):
+            if listing.add().awaited_writers():
                 raise UsageError("a copy or drain into the source has not finished")
             self.total += len(listing)
             yield listing

@@ -71,7 +71,8 @@ class StoreExamination:
         return self._scope
 
     def save_state(self) -> None:
-        if self._state:
+        """Not while a batch is awaited, since the next pass must then check it."""
+        if self._state and not self._listing.awaited_writers():
             self._state.save(
                 self._survey, self._evidence, self._at_work, self._request.selection.start
             )

@@ -149,6 +149,14 @@ def test_an_awaited_batch_is_never_verified_copied_or_acknowledged(arriving):
     assert (result.writers, "has not finished" in result.refused[0]) == ([], True)
 
 
+def test_a_batch_that_one_pass_awaited_is_checked_by_the_next(arriving, tmp_path):
+    store, key, data = arriving
+    for _ in range(2):
+        assert judged(store, state=tmp_path / "state") == ("incomplete", {"absent_batch"})
+    store.objects.data[key] = data[:-1]
+    assert judged(store, state=tmp_path / "state")[0] == "failed"
+
+
 def test_a_reader_waits_for_batches_that_are_on_their_way(arriving, monkeypatch):
     store, key, data = arriving
     monkeypatch.setattr(notices, "_WAIT_SECONDS", 60)
