@@ -24,6 +24,7 @@ from tests.support.servers import eventually
 from tests.support.trail import anchorer_on, assert_verified
 
 WAITING = "select pid from pg_stat_activity where wait_event = 'SyncRep'"
+CLOSING_HEADS = """select 1 from sanning_anchor.links where position('"final":true' in data) > 0"""
 
 
 @pytest.fixture
@@ -130,6 +131,23 @@ def test_a_writer_sends_again_what_a_failover_lost(pair, caplog):
     assert assert_verified(url).records == 5
     assert "they were sent again" in caplog.text
     assert "ERROR" not in caplog.text
+
+
+def test_claims_whose_places_were_taken_after_a_failover_are_only_missing(pair):
+    primary, standby = pair
+    with anchorer_on(url := either(*pair), lease=0.1) as anchorer:
+        catch_up(primary, standby)
+        standby.stop()
+        for _ in range(3):
+            anchorer.anchor(b"before")
+            time.sleep(0.1)
+        eventually(lambda: len(sql(url, CLOSING_HEADS)) == 3)
+        fail_over(primary, standby)
+        with anchorer_on(url) as other:
+            other.anchor(b"first on the new primary")
+        anchorer.anchor(b"after")
+    assert judged(url) == ("incomplete", {"missing_link"})
+    assert len(contents(url)) == 5
 
 
 @pytest.mark.parametrize("separate", [False, True])

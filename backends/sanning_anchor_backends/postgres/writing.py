@@ -8,7 +8,7 @@ too old to be kept, it remembers which batches they were, so that their writer c
 import logging
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from datetime import datetime
@@ -69,7 +69,7 @@ class Writes:
         self._recent: deque[_Kept] = deque()
         self._bytes = 0
         self._forgot_some = False
-        self._older_claims: deque[Write] = deque(maxlen=_KEPT_CLAIMS)
+        self._claims: deque[Write] = deque(maxlen=_KEPT_CLAIMS)
         self._older_batches: dict[str, tuple[BatchRange, float]] = {}
         """By writer, oldest first, with the time of the last write."""
         self.lost: tuple[BatchRange, ...] = ()
@@ -116,6 +116,9 @@ class Writes:
         return rows
 
     def _keep(self, write: Write) -> None:
+        if write.is_claim:
+            self._claims.append(write)
+            return
         now = time.monotonic()
         self._recent.append(kept := _Kept(write, _size(write) + _BYTES_OF_BOOKKEEPING, now))
         self._bytes += kept.size
@@ -127,8 +130,6 @@ class Writes:
     def _let_go(self, kept: _Kept) -> None:
         self._bytes -= kept.size
         self._forgot_some = True
-        if kept.write.is_claim:
-            self._older_claims.append(kept.write)
         if new := kept.write.batch:
             older = self._older_batches
             old, _ = older.pop(new.writer, (new, 0))
@@ -143,13 +144,21 @@ class Writes:
             if server == self._server:
                 return server
             lost = self._find_lost_batches(connection) if self._older_batches else []
-            claims = self._send(connection, self._older_claims)
+            claims = self._send_claims(connection)
             recent = self._send(connection, [kept.write for kept in self._recent])
         self.lost = tuple(dict.fromkeys((*self.lost, *lost)))
-        self._report([result for _, result in claims + recent])
+        self._report(claims + [result for _, result in recent])
         if self._forgot_some and not (recent and recent[0][1] is False):
             logger.error("%s may have lost older writes than are kept", self._address.shown)
         return server
+
+    def _send_claims(self, connection: Connection) -> list[bool | None]:
+        """Each claim names the one before. So once a place is taken, those after it stay out."""
+        results: dict[str, list[bool | None]] = defaultdict(list)
+        for claim in self._claims:
+            of_chain = results[claim.arguments[0]]
+            of_chain.append(None if None in of_chain else self._send(connection, [claim])[0][1])
+        return [result for of_chain in results.values() for result in of_chain]
 
     def _find_lost_batches(self, connection: Connection) -> list[BatchRange]:
         """A standby holds a start of each writer's batches. What follows that is lost."""
