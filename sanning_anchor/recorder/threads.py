@@ -21,8 +21,10 @@ _FIRST_POLL_SECONDS = 0.0002
 _LONGEST_POLL_SECONDS = 0.005
 
 
-def spawn(name: str, target: Callable[[], object]) -> None:
-    threading.Thread(target=target, name=_PREFIX + name, daemon=True).start()
+def spawn(name: str, target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=_PREFIX + name, daemon=True)
+    thread.start()
+    return thread
 
 
 def is_background_thread() -> bool:
@@ -121,15 +123,26 @@ class Countdown:
             bell.ring()
 
         try:
-            spawn("call", attempt)
+            thread = spawn("call", attempt)
         except RuntimeError:
             # Python may refuse a thread at exit.
-            attempt()
+            return action()
         if not self.wait_for(lambda: results or errors, bell):
             raise TimeoutError("it gave no answer")
+        self._wait_until_gone(thread)
         if errors:
             raise errors[0]
         return results[0]
+
+    def _wait_until_gone(self, thread: threading.Thread) -> None:
+        """Waits until Linux has removed a thread that is ending, which `join` does not.
+
+        An ending thread takes a lock of OpenSSL's. A child that is forked at that moment, as
+        by a pool that starts right after the anchorer, would hang at its first use of TLS.
+        """
+        # Under gevent the thread is a greenlet of this one.
+        if thread.native_id != threading.get_native_id():
+            self.wait_for(lambda: not os.path.exists(f"/proc/self/task/{thread.native_id}"))
 
 
 class Workers:

@@ -1,6 +1,7 @@
 """Plain programs that are signalled, forked or patched by gevent."""
 
 import signal
+import sys
 import time
 
 import pytest
@@ -93,6 +94,19 @@ anchorer.anchor("y")
 """
     assert signalled(site, code, installed) == 0
     assert assert_verified(site.store).records == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
+def test_no_thread_is_still_ending_when_an_anchorer_is_made(site):
+    """It would hold a lock of OpenSSL's, and a child forked then would hang at its first TLS."""
+    code = """
+import threading
+anchorers = []
+for _ in range(30):
+    anchorers.append(Anchorer.from_env())
+    assert len(os.listdir("/proc/self/task")) == threading.active_count() == 1
+"""
+    assert (site.script(START + code).wait(60), site.log) == (0, "")
 
 
 def test_sigterm_is_left_alone_when_asked_and_after_closing(site):
