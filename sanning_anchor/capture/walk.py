@@ -20,6 +20,7 @@ QUICK_ITEMS = 10_000
 
 _QUICK_SIZE = 2 * 2**20
 _LARGEST_ENCODING = 8 * 2**20
+_SHORT_TEXT = 2**14
 _SPARE_ENCODINGS = 2**18
 _SURROGATE = re.compile("([\ud800-\udfff])")
 _UNCHANGED = frozenset((int, bool, type(None)))
@@ -74,9 +75,11 @@ def _make_pattern(copy: Any) -> None:
 def encoded(copy: object) -> bytes:
     """The JSON of a walked value. Raises `NeedsCare` if the quick walk let something through."""
     try:
-        return orjson.dumps(copy, option=orjson.OPT_STRICT_INTEGER)
+        text = orjson.dumps(copy, option=orjson.OPT_STRICT_INTEGER)
     except orjson.JSONEncodeError as error:
         raise NeedsCare(error) from None
+    # A short text is copied out of orjson's buffer, which is several times its size.
+    return bytes(memoryview(text)) if len(text) < _SHORT_TEXT else text
 
 
 def opened(copy: Any) -> Any:
@@ -136,8 +139,7 @@ class Walk(msgspec.Struct):
         if self.size - size > _LARGEST_ENCODING or len(self.errors) > errors:
             return copy
         text = encoded(copy)
-        # A copy, as orjson's buffer is several times the text's size.
-        fragment, size = orjson.Fragment(bytes(memoryview(text))), len(text)
+        fragment, size = orjson.Fragment(text), len(text)
         self.encodings.size += size
         _make_pattern(copy)
         self.encodings[id(value)] = copy, fragment, size

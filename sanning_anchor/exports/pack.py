@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, Unpack
 
 from sanning_anchor._support.output_file import checked_output, writing
+from sanning_anchor.checks.findings import UNREAD_KINDS
 from sanning_anchor.checks.trust import KeyLike
 from sanning_anchor.errors import DamagedError, NoMatchError, UsageError
 from sanning_anchor.exports.pack_writer import PackWriter
@@ -60,8 +61,8 @@ def bundle(
         options: As for `verify`.
 
     Raises:
-        UsageError: Nothing matches, the pack would pass a limit, or contents are encrypted and
-            there is no `key_store`.
+        UsageError: Nothing matches, the pack would pass a limit, part of a run is archived or yet
+            to be copied, or contents are encrypted and there is no `key_store`.
         DamagedError: No keys were given, and part of the selection cannot be read.
     """
     trusted = [keys] if isinstance(keys, KeyLike) else list(keys)
@@ -83,9 +84,17 @@ def bundle(
                 of_pack = _add_report(temporary, request, target.name)
                 if is_failed and of_pack.verdict != "failed":
                     raise _WouldHideFailure
+                if of_pack.verdict == "failed" and not is_failed:
+                    _refuse_if_unread(of_store)
         except _WouldHideFailure:
             return _result(of_store, written=False)
     return _result(_with_pack_findings(of_store, of_pack), written=True)
+
+
+def _refuse_if_unread(of_store: Verification) -> None:
+    for finding in of_store.findings:
+        if finding.kind in UNREAD_KINDS:
+            raise UsageError(f"no pack was made, as records would look removed: {finding.message}")
 
 
 def _with_pack_findings(of_store: Verification, of_pack: Verification) -> Verification:

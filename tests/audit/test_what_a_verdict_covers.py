@@ -265,6 +265,16 @@ def test_old_batches_matter_only_where_they_are_reached(fate, verdict, tmp_path)
         assert ("--from" in messages(result)) == (fate == "expired")
 
 
+@pytest.mark.parametrize("keys", [(), KEY])
+def test_no_pack_makes_an_unread_batch_look_removed(keys, tmp_path):
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        run = whole_run(anchorer, "4471")
+    cold = Cold(store, archived=[batches_of(store, run.id)[1][0]])
+    with pytest.raises(UsageError, match=r"no pack was made.*cold storage"):
+        bundle(cold, tmp_path / "pack.zip", keys=keys)
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_export_after_a_crash_between_link_and_record_is_incomplete(tmp_path):
     store, lives = MemoryStore(), FaultyStore()
     with anchorer_on(lives) as anchorer:
