@@ -1,5 +1,6 @@
 """`keygen`, `plugins`, `doctor`, `copy` and `export`."""
 
+import signal
 import subprocess
 import sys
 
@@ -60,7 +61,7 @@ def test_copy_and_export(office, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
-def test_a_copy_that_is_terminated_leaves_out_no_batch_in_between(s3_server, tmp_path):
+def test_a_copy_that_is_terminated_is_incomplete(s3_server, tmp_path):
     with anchorer_on(tmp_path) as anchorer:
         for number in range(200):
             anchorer.anchor(b"%d" % number)
@@ -72,7 +73,7 @@ def test_a_copy_that_is_terminated_leaves_out_no_batch_in_between(s3_server, tmp
         ) as copy:
             eventually(lambda: proxy.count() > 40, 60)
             copy.terminate()
-    assert copy.returncode == 130
+    assert copy.returncode == -signal.SIGTERM
     assert verify(s3_server.url(bucket), KEY).verdict == "incomplete"
 
 

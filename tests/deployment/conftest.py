@@ -26,6 +26,7 @@ class Site:
         for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE.read_text(), re.DOTALL):
             self.write(name, code)
         self.write("my_agent.py", AGENT)
+        self.write("log", "")
         SIGNER.save(folder / "agent.key")
         self.environment = {
             **os.environ,
