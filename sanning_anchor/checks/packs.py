@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
 from sanning_anchor.checks.checkpoints import signature_failure
 from sanning_anchor.checks.findings import Findings
 from sanning_anchor.checks.part import Parsed
@@ -10,7 +13,7 @@ from sanning_anchor.checks.trust import Trust
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.canonical import canonical, parse, parse_as, sha256
 from sanning_anchor.formats.checkpoint import Stamp
-from sanning_anchor.formats.ed25519 import is_signed
+from sanning_anchor.formats.ed25519 import is_sound_key
 from sanning_anchor.formats.merkle import leaf_hash, root_from_path
 from sanning_anchor.formats.pack import (
     BUNDLE,
@@ -42,10 +45,18 @@ def seal_problems(members: dict[str, Any], bundle: Bundle) -> Iterator[str]:
     if sha256(canonical_member(members["body"])) != bundle.body_hash:
         yield "its body does not match body_hash"
     sealed = canonical_member({name: each for name, each in members.items() if name != "signature"})
-    if not is_signed(
-        unhex(bundle.public_key, "its key"), sealed, unhex(bundle.signature, "its signature")
-    ):
+    key, signature = unhex(bundle.public_key, "its key"), unhex(bundle.signature, "its signature")
+    if not (is_sound_key(key) and _is_sealed(key, sealed, signature)):
         yield "its assembler's signature does not verify"
+
+
+def _is_sealed(key: bytes, message: bytes, signature: bytes) -> bool:
+    """PyNaCl, which checks all other signatures, would make three copies of the whole bundle."""
+    try:
+        Ed25519PublicKey.from_public_bytes(key).verify(signature, message)
+    except InvalidSignature:
+        return False
+    return True
 
 
 def open_stamp(packed: PackedStamp) -> tuple[Stamp, Signed | None]:

@@ -267,3 +267,12 @@ def test_what_vouches_for_a_store_is_refused_for_a_pack(pack, scene, tmp_path):
 def test_the_foreign_pack_is_intact_but_its_stamp_is_unsigned():
     assert judged(VECTORS / "pack") == ("incomplete", {"no_checkpoints"})
     assert verify(VECTORS / "pack", KEY).records == 17
+
+
+@pytest.mark.parametrize(
+    "change", [{"signature": "00" * 64}, {"signature": ""}, {"public_key": "01"}, {"issuer": None}]
+)
+def test_a_broken_seal_fails(files, tmp_path, change):
+    bundle_json = json.dumps(json.loads(files["bundle.json"]) | change).encode()
+    pack = write_zip(tmp_path / "pack.zip", files | {"bundle.json": bundle_json})
+    assert judged(pack) == ("failed", {"damaged"})
