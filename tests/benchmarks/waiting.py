@@ -135,6 +135,8 @@ def start_and_close(store, writers):
         with new_anchorer(logs, spool=watched_spool, spool_first=True) as anchorer:
             anchorer.anchor(b"x")
     for _ in range(9):
+        # A store object remembers its last claim, which a new process does not know.
+        logs, watched_spool = (_watched(each, requests.append) for each in (store, spool))
         requests.clear()
         started = time.perf_counter()
         with new_anchorer(logs, spool=watched_spool) as anchorer:
