@@ -231,7 +231,8 @@ def test_an_erased_run_keeps_its_steps():
 def test_contents_are_whole_and_a_message_is_drawn_once(claim):
     _, text = told(claim.store, claim.approval, "--contents")
     assert text.count("content: Settle claim 4471.") == 1
-    assert "[messages 1 to 5 above]" in text
+    # An older LangChain adds one message fewer at an edit.
+    assert re.search(r"1 to ([45]): \[messages 1 to \1 above]", text)
     assert text.index("| tool pay") < text.index("end of chain") < text.rindex("outputs:")
     assert not re.search("salt|invocation_params", text)
     assert "invocation_params" in told(claim.store, claim.approval, "--contents", "--all")[1]
