@@ -10,7 +10,7 @@ import click
 
 from sanning_anchor._support.redaction import describe, printable, redact
 from sanning_anchor._version import __version__
-from sanning_anchor.cli import auditing, demo, erasing, moving, reading, setup
+from sanning_anchor.cli import auditing, demo, erasing, moving, options, reading, setup
 from sanning_anchor.errors import DamagedError
 
 _KEY = re.compile(r"\s*(0x)?[0-9a-f]{64}\s*", re.IGNORECASE)
@@ -35,14 +35,8 @@ def commands() -> None:
     """
 
 
-def _one_key_each(arguments: list[str]) -> list[str]:
-    """`--key A B` as `--key A --key B`."""
-    spread: list[str] = []
-    for argument in arguments:
-        if spread[-2:-1] == ["--key"] and _KEY.fullmatch(argument) and not os.path.exists(argument):
-            spread.append("--key")
-        spread.append(argument)
-    return spread
+def _is_key(argument: str) -> bool:
+    return bool(_KEY.fullmatch(argument)) and not os.path.exists(argument)
 
 
 def _fail(message: str, code: int) -> NoReturn:
@@ -54,9 +48,8 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(
-            commands.main(_one_key_each(sys.argv[1:]), "sanning-anchor", standalone_mode=False)
-        )
+        arguments = options.one_value_each(sys.argv[1:], {"--key"}, _is_key)
+        sys.exit(commands.main(arguments, "sanning-anchor", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)

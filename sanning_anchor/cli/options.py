@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,18 @@ _FILTERS = {
 }
 
 
+def one_value_each(
+    arguments: list[str], flags: Container[str], is_value: Callable[[str], bool]
+) -> list[str]:
+    """`--flag A B` as `--flag A --flag B`, for each of `flags`."""
+    spread: list[str] = []
+    for argument in arguments:
+        if len(spread) > 1 and spread[-2] in flags and is_value(argument):
+            spread.append(spread[-2])
+        spread.append(argument)
+    return spread
+
+
 class SeveralValues(click.Command):
     """After the store, takes `--case A B` as `--case A --case B`, for any repeatable option."""
 
@@ -39,11 +51,7 @@ class SeveralValues(click.Command):
         repeatable = {flag for each in self.params if each.multiple for flag in each.opts}
         if not args or args[0].startswith("-"):
             repeatable.clear()
-        spread: list[str] = []
-        for argument in args:
-            if len(spread) > 1 and spread[-2] in repeatable and not argument.startswith("-"):
-                spread.append(spread[-2])
-            spread.append(argument)
+        spread = one_value_each(args, repeatable, lambda each: not each.startswith("-"))
         return super().parse_args(ctx, spread)
 
 

@@ -17,7 +17,7 @@ from sanning_anchor.formats.links import (
     parked_chain,
     parse_link,
 )
-from sanning_anchor.plugins.loading import supports, try_create_link
+from sanning_anchor.plugins.loading import supports
 from sanning_anchor.plugins.protocols import (
     AppendsInRounds,
     BatchRef,
@@ -27,7 +27,7 @@ from sanning_anchor.plugins.protocols import (
     LogStore,
     Selection,
 )
-from sanning_anchor.storage.chains import links_of
+from sanning_anchor.storage.chains import append_link, links_of
 from sanning_anchor.storage.mover import size_of
 from sanning_anchor.storage.rounds import Distance, append_rounds
 from sanning_anchor.storage.spool_layout import (
@@ -71,13 +71,7 @@ def read_whole(store: LogStore, ref: BatchRef) -> Batch:
 def place_parked(store: ChainStore, link: Link) -> bool:
     """Puts a parked link at the end of the chain that it was meant for. False if it is there."""
     chain = parse_link(link.data)[0].chain
-    held = links_of(store, chain)
-    if any(each.data == link.data for each in held):
-        return False
-    number = held[-1].number + 1 if held else 0
-    while not try_create_link(store, Link(chain, number, link.data)):
-        number += 1
-    return True
+    return append_link(store, chain, lambda held: held.data == link.data, lambda _: link.data)
 
 
 def _last_word(link: Link) -> str:
