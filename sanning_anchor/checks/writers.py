@@ -53,8 +53,9 @@ class Writer(msgspec.Struct, omit_defaults=True):
     began: str = NEVER
     newest: str = ""
     """The time of its newest batch or link."""
+    first: int = 0
     last: int = -1
-    """The number of the last batch that was followed."""
+    """The numbers of the first and the last batch that was followed."""
     tip: Mark | None = None
     """The last checkpoint that was followed."""
     recent: dict[int, str | None] = {}
@@ -162,6 +163,8 @@ class Writers:
                 self._differs(writer, mark, origin)
             self._follow(writer, checked, gap_is_proven)
         writer.recent[ref.number] = checked.mark.hash if checked else None
+        if writer.last < 0:
+            writer.first = ref.number
         writer.last = ref.number
         writer.unread_runs.update(batch.unread_runs)
 
@@ -265,7 +268,8 @@ class Writers:
         if mark.batch < writer.last:
             kind, start = "missing_batch", writer.lease_start
             message = f"batch {mark.batch} of {writer.name}, in {origin}, cannot be found"
-            message += f". {IF_EXPIRED}"
+            if mark.batch < writer.first:
+                message += f". {IF_EXPIRED}"
         else:
             held = f"stops at batch {writer.last}"
             if writer.last < 0:

@@ -24,7 +24,7 @@ from sanning_anchor.storage.listing import Listing
 from sanning_anchor.storage.opening import StoreLike, open_existing
 from sanning_anchor.verifier.evidence import Evidence
 from sanning_anchor.verifier.filters import Filters
-from sanning_anchor.verifier.lost_batches import with_lost_batches
+from sanning_anchor.verifier.lost_batches import signed_losses, with_lost_batches
 from sanning_anchor.verifier.request import Request
 from sanning_anchor.verifier.selection import follow_writers
 from sanning_anchor.verifier.survey import Survey, by_place
@@ -71,7 +71,7 @@ def acknowledge(
             raise UsageError("an acknowledgement is a link, and this store has no chain store")
         request = Request.to_verify((), Filters(agent=agent, start=start))
         evidence = Evidence(stack.enter_context(closing(connect(""))))
-        logs = with_lost_batches(opened.logs, stores.values(), request.trust)
+        logs = with_lost_batches(opened.logs, signed_losses(stores.values(), request.trust))
         listing = stack.enter_context(Listing(logs, request.filters.agent))
         survey = Survey(request, stores, listing, evidence)
         survey.survey()

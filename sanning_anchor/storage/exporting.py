@@ -12,8 +12,11 @@ from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.contents import Decoder, FindKey, Hidden
 from sanning_anchor.formats.links import (
     ERASURES,
+    LOSSES,
     Erasure,
+    LostBatches,
     NamedLink,
+    losses_chain,
     parse_link,
 )
 from sanning_anchor.formats.record import parse_record
@@ -105,14 +108,21 @@ def _erased_keys(links: Iterable[Link]) -> set[str]:
 
 
 def _decoded(
-    result: Transfer, name: str, batch: Batch, decoder: Decoder, erased: set[str]
+    result: Transfer, name: str, batch: Batch, decoder: Decoder, erased: set[str], has_losses: bool
 ) -> Batch:
-    """The batch with the contents that its records commit to, and none where that is hidden."""
+    """The batch with the contents that its records commit to, and none where that is hidden.
+
+    `has_losses`: its agent signed that the store lost batches. That explains an absent record but
+    not an absent content, so a record whose content builds on an absent batch is then left out.
+    """
     entries, causes = [], set()
     for entry, content in zip(batch.entries, decoder.contents(batch), strict=True):
         if isinstance(content, Hidden):
             if content.reason == "key_missing" and content.key in erased:
                 result.without_content += 1
+            elif content.reason == "base_missing" and has_losses:
+                causes.add(f"a record was left out, as {content.detail}")
+                continue
             else:
                 causes.add(content.detail)
             content = None
@@ -127,13 +137,15 @@ def _export_writes(
     refs: Iterable[BatchRef],
     layout: PlainLayout,
     find: FindKey | None,
-    erased: set[str],
+    links: list[Link],
 ) -> Iterator[Write]:
+    erased, chains = _erased_keys(links), {link.chain for link in links}
     batches = mover.read(refs, partial(read_whole, store), attrgetter("name"))
     for _, of_writer in groupby(batches, lambda named: named[1].checkpoint.writer):
         decoder = Decoder(find)
         for name, stored in of_writer:
-            batch = _decoded(mover.result, name, stored, decoder, erased)
+            has_losses = losses_chain(stored.checkpoint.agent_id) in chains
+            batch = _decoded(mover.result, name, stored, decoder, erased, has_losses)
             if batch.entries or batch.checkpoint.lost:
                 yield Write(name, partial(_export_batch, layout, batch), size_of(batch.entries))
             else:
@@ -148,9 +160,9 @@ def _export_batch(layout: PlainLayout, batch: Batch) -> bool:
 
 
 def _export_link(layout: PlainLayout, link: Link) -> bool | None:
-    """Writes an erasure, or a named link whose record was never stored, as after a crash."""
+    """Writes an erasure, a loss of batches, or a named link whose record is not there."""
     named, _ = parse_link(link.data)
-    if isinstance(named, Erasure):
+    if isinstance(named, Erasure | LostBatches):
         return layout.write_link(link)
     if not isinstance(named, NamedLink):
         return None
@@ -186,7 +198,11 @@ def export(
         if target.marker is not None:
             raise UsageError("the destination is a store of batches; export to a folder of its own")
         links = origin.chains.links() if origin.chains is not None else ()
-        links = [link for link in links if kind_of(link) in ("named", ERASURES)]
+        links = [
+            link
+            for link in links
+            if kind_of(link) in ("named", ERASURES) or link.chain.startswith(LOSSES)
+        ]
         listing = stack.enter_context(mover.listing(origin.logs))
         if keys is None:
             _require_no_encryption(Mover(jobs, timeout, None), origin.logs, listing.by_writer())
@@ -194,7 +210,7 @@ def export(
         find = None if keys is None else lambda name: mover.patiently(partial(keys.get, name))
         mover.total += len(links)
         with filling_plain(mover, target) as layout:
-            mover.write(_export_writes(mover, origin.logs, refs, layout, find, _erased_keys(links)))
+            mover.write(_export_writes(mover, origin.logs, refs, layout, find, links))
             mover.write(
                 Write(link_name(link), partial(_export_link, layout, link)) for link in links
             )

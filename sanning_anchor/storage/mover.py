@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from sanning_anchor._support.prefetch import prefetch
 from sanning_anchor._support.retrying import retried
-from sanning_anchor.errors import DamagedError, UsageError
+from sanning_anchor.errors import DamagedError
 from sanning_anchor.formats.batch import Batch, Entry
 from sanning_anchor.plugins.protocols import LogStore
 from sanning_anchor.storage.listing import Listing
@@ -78,10 +78,13 @@ class Mover:
 
     @contextmanager
     def listing(self, source: LogStore, agent: str | None = None) -> Iterator[Listing]:
-        """The batches to move. Raises `UsageError` if some have yet to arrive in `source`."""
+        """The batches to move. Those after one that is awaited would make it read as removed."""
         with Listing(source, agent) as listing:
-            if listing.add().awaited_writers():
-                raise UsageError("a copy or drain into the source has not finished")
+            self.result.problems += (
+                f"batch {ref.number} of writer {ref.writer} and its anchorer's later ones, "
+                "since a copy or drain into the source has not finished"
+                for ref in listing.add().drop_from_first_awaited()
+            )
             self.total += len(listing)
             yield listing
 

@@ -16,6 +16,7 @@ from sanning_anchor.checks.timestamps import Coverage, Timestamps
 from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.canonical import sha256
 from sanning_anchor.formats.envelope import parse_envelope
+from sanning_anchor.formats.links import LostBatches
 from sanning_anchor.formats.reference import Reference
 from sanning_anchor.plugins.protocols import Depth, Selection
 from sanning_anchor.reading.jobs import Job, read_parts
@@ -36,6 +37,9 @@ class Evidence:
         """By event id. After `judge_runs`, only those whose record is indeed absent."""
         self.exported_losses: dict[str, Loss] = {}
         """By event id. An export has no index to say of which run or case they are."""
+        self.lost_batches: list[LostBatches] = []
+        self.export_lacks_batches = False
+        """Whether the plain layout was exported from a store that had lost batches."""
         self.references = References()
         self._event_ids = EventIds(scratch)
         self._hashes: dict[str, str] = {}
@@ -58,8 +62,9 @@ class Evidence:
 
     @property
     def unread_kind(self) -> str | None:
-        """The kind of a finding that says that some batch was not read, if there is one."""
-        return next((each.kind for each in self.findings if each.kind in UNREAD_KINDS), None)
+        """The kind of finding for an absent record, if some batch could not be read."""
+        kinds = (each.kind for each in self.findings if each.kind in UNREAD_KINDS)
+        return next(kinds, "absent_batch" if self.export_lacks_batches else None)
 
     def judge_runs(self, allowed: AllowedAbsences, open_runs_wait: bool = False) -> None:
         """Steps 2 and 3 across the trail, and the forks of step 6."""

@@ -22,7 +22,7 @@ from sanning_anchor.verifier.erasures import CarriedErasures, StoreErasures
 from sanning_anchor.verifier.evidence import Evidence
 from sanning_anchor.verifier.filters import EVERYTHING, Filters
 from sanning_anchor.verifier.inspection import Digest
-from sanning_anchor.verifier.lost_batches import with_lost_batches
+from sanning_anchor.verifier.lost_batches import exported_losses, signed_losses, with_lost_batches
 from sanning_anchor.verifier.of_pack import examine_pack
 from sanning_anchor.verifier.of_store import StoreExamination
 from sanning_anchor.verifier.request import Keys, Options, Request
@@ -81,9 +81,12 @@ def examine(
             separate = stack.enter_context(chain_store_at(request.chain_store))
             keys = stack.enter_context(key_store_at(request.key_store))
             chains = [each for each in (store.chains, separate) if each is not None]
-            source = replace(source, logs=with_lost_batches(source.logs, chains, request.trust))
+            evidence.lost_batches = signed_losses(chains, request.trust)
+            source = replace(source, logs=with_lost_batches(source.logs, evidence.lost_batches))
             # What is wrong with an exported link is reported with the store's other files.
-            exported = CarriedErasures(exported_link_bytes(store.plain), request.trust, Findings())
+            in_export = exported_link_bytes(store.plain)
+            evidence.export_lacks_batches = bool(exported_losses(in_export, request.trust))
+            exported = CarriedErasures(in_export, request.trust, Findings())
             erasures = StoreErasures(chains, keys, request.trust, exported)
             stream = Stream(source, request, evidence, digest, take, erasures, keys)
             examination = stack.enter_context(

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,7 +19,8 @@ from sanning_anchor.errors import DamagedError, UsageError
 from sanning_anchor.formats.canonical import canonical, check_size, parse, shaped
 from sanning_anchor.formats.statement import Signed
 from sanning_anchor.formats.times import now
-from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
+from sanning_anchor.plugins.protocols import BatchRef, Depth
+from sanning_anchor.storage.listing import Listing
 from sanning_anchor.storage.opening import StoreLike, open_existing
 
 FORMAT = "sanning-anchor.heads/v1"
@@ -45,13 +48,12 @@ class Expected(NamedTuple):
 def heads(store: StoreLike, *, agent: str | None = None) -> dict[str, Any]:
     """Returns each writer's newest checkpoint as JSON, for `verify(expect=...)`. Verifies nothing.
 
+    A head says that every batch up to it is there, so none lies past an awaited batch.
     Raises `UsageError` if there is none, and `DamagedError` if one cannot be read.
     """
-    with open_existing(store) as opened:
-        newest: dict[str, BatchRef] = {}
-        for ref in opened.logs.find(Selection(agent=agent)):
-            if ref.writer and not ref.absence and ref.number >= newest.get(ref.writer, ref).number:
-                newest[ref.writer] = ref
+    with open_existing(store) as opened, Listing(opened.logs, agent) as listing:
+        listing.add()
+        newest = [ref for each in listing.writers() if (ref := _newest(listing.of(each)))]
 
         def read(ref: BatchRef) -> dict[str, Any]:
             try:
@@ -62,8 +64,18 @@ def heads(store: StoreLike, *, agent: str | None = None) -> dict[str, Any]:
 
         if not newest:
             raise UsageError("there are no checkpoints there, so no heads")
-        entries = list(prefetch(read, sorted(newest.values(), key=lambda ref: ref.name)))
+        entries = list(prefetch(read, sorted(newest, key=lambda ref: ref.name)))
     return {"format": FORMAT, "taken_at": now(), "heads": entries}
+
+
+def _newest(refs: Iterable[BatchRef]) -> BatchRef | None:
+    """The last of a writer's batches before the first number that is only announced."""
+    newest = None
+    for _, of_number in groupby(refs, attrgetter("number")):
+        if not (present := [ref for ref in of_number if not ref.absence]):
+            break
+        newest = present[-1]
+    return newest
 
 
 def read_expected(given: HeadsLike, trust: Trust, agent: str | None) -> Expected:

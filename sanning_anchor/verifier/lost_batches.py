@@ -1,15 +1,16 @@
 """Lists the batches that a writer signed as lost among those that the store holds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sanning_anchor.checks.findings import Findings
 from sanning_anchor.checks.links import check_link
 from sanning_anchor.checks.trust import Trust
-from sanning_anchor.errors import ArchivedError
+from sanning_anchor.errors import ArchivedError, DamagedError
 from sanning_anchor.formats.batch import Batch
-from sanning_anchor.formats.links import LOSSES, LostBatches
-from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Depth, LogStore, Selection
+from sanning_anchor.formats.links import LOSSES, LostBatches, parse_link
+from sanning_anchor.plugins.protocols import BatchRef, ChainStore, Depth, Link, LogStore, Selection
 
 _MOST_BATCHES = 2**20
 """Of one link. Only the last so many are listed, which bounds the work that a false one causes."""
@@ -48,11 +49,31 @@ class _WithLostBatches:
         return self.store.read(ref, depth)
 
 
-def with_lost_batches(store: LogStore, chains: Iterable[ChainStore], trust: Trust) -> LogStore:
-    """`store`, or a view of it that also lists what was lost. An unsound link excuses nothing."""
+def signed_losses(chains: Iterable[ChainStore], trust: Trust) -> list[LostBatches]:
+    """The losses in these chain stores that count."""
+    return _sound_losses((link for each in chains for link in each.links(LOSSES)), trust)
+
+
+def exported_losses(links: Iterable[bytes], trust: Trust) -> list[LostBatches]:
+    """The losses that count among the links of an export."""
+    placed = []
+    for data in links:
+        with suppress(DamagedError):
+            if isinstance(said := parse_link(data)[0], LostBatches):
+                placed.append(Link(said.chain, said.number or 0, data))
+    return _sound_losses(placed, trust)
+
+
+def _sound_losses(links: Iterable[Link], trust: Trust) -> list[LostBatches]:
+    """An unsound link excuses nothing."""
     losses = []
-    for link in (link for each in chains for link in each.links(LOSSES)):
+    for link in links:
         findings = Findings()
         if isinstance(loss := check_link(link, trust, findings), LostBatches) and not findings:
             losses.append(loss)
+    return losses
+
+
+def with_lost_batches(store: LogStore, losses: Sequence[LostBatches]) -> LogStore:
+    """`store`, or a view of it that also lists what was lost."""
     return _WithLostBatches(store, tuple(losses)) if losses else store

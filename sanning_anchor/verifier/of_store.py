@@ -44,6 +44,7 @@ class StoreExamination:
         )
         self._scope = Scope(needs_checkpoints=not request.names_its_runs)
         self._at_work: list[Writer] = []
+        self._export_is_unfinished = store.plain is not None and store.plain.is_unfinished()
 
     def close(self) -> None:
         self._listing.close()
@@ -71,8 +72,8 @@ class StoreExamination:
         return self._scope
 
     def save_state(self) -> None:
-        """Not while a batch is awaited, since the next pass must then check it."""
-        if self._state and not self._listing.awaited_writers():
+        """Not while a copy, drain or export is unfinished: the next pass must check the rest."""
+        if self._state and not (self._export_is_unfinished or self._listing.awaited_writers()):
             self._state.save(
                 self._survey, self._evidence, self._at_work, self._request.selection.start
             )
@@ -81,7 +82,7 @@ class StoreExamination:
         request, evidence = self._request, self._evidence
         covers_losses = request.extent == "writers" and not self._resumes
         if layout := self._store.plain:
-            if layout.is_unfinished():
+            if self._export_is_unfinished:
                 message = "an export or copy into this folder has not finished. Run it again"
                 evidence.findings.add("absent_batch", message)
             found = store_files.exported_checkpoints(

@@ -267,6 +267,10 @@ class Survey:
         """
         writers, findings, settled = self.writers, self._findings, set(settled)
         self._read_late_heads()
+        for loss in self._evidence.lost_batches:
+            if loss.writer in writers.by_id:
+                # Reports a loss that was signed for another agent than the writer's.
+                writers.writer(loss.writer, loss.agent_id)
         at_work = []
         for writer in self.followed:
             if not writers.check_heads(writer) or not writers.is_in_period(writer):

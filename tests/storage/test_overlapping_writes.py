@@ -77,6 +77,8 @@ def test_a_killed_copy_is_incomplete_and_resumes(source, monkeypatch):
                 assert judged(store, **asked)[0] == "incomplete", asked
             for asked in ({"run": source.run}, {"start": source.moment}):
                 assert verdict_or_none(store, **asked) != "failed", asked
+            assert copy(store, onward := MemoryStore()).problems
+            assert judged(onward)[0] == "incomplete"
         assert copy(source, store).problems == []
         assert verify(store, KEY) == verify(source, KEY)
     assert "absent_batch" in seen
@@ -142,8 +144,7 @@ def test_an_awaited_batch_is_never_verified_copied_or_acknowledged(arriving):
     store, _, _ = arriving
     assert judged(store, case="1") == ("incomplete", {"absent_batch"})
     assert judged(store, expect=heads(store))[0] != "verified"
-    with pytest.raises(UsageError, match="has not finished"):
-        copy(store, MemoryStore())
+    assert "has not finished" in copy(store, MemoryStore()).problems[0]
     writer = next(iter(store.find(Selection()))).writer
     result = acknowledge(store, signer=SIGNER, reason="crashed", writers=writer)
     assert (result.writers, "has not finished" in result.refused[0]) == ([], True)
