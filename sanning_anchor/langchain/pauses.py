@@ -33,12 +33,25 @@ def flow_of(error: BaseException) -> Flow | None:
     return Flow("other")
 
 
-def with_thread_id(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Adds the thread of the calling graph. An old LangGraph leaves out one that is a UUID."""
+def with_thread_id(metadata: Mapping[str, Any], inherited: object) -> Mapping[str, Any]:
+    """Adds the thread of the parent or graph. An old LangGraph leaves out one that is a UUID."""
     if "thread_id" in metadata:
         return metadata
     config = mapping(callers_variable("langgraph.pregel.main", "config"))
-    return {**metadata, "thread_id": mapping(config.get("configurable")).get("thread_id")}
+    thread = mapping(config.get("configurable")).get("thread_id", inherited)
+    return {**metadata, "thread_id": thread}
+
+
+def ask_for_pauses(handler: object) -> None:
+    """Has the graph that is starting report its pauses to `handler`.
+
+    A graph tells only the handlers in its config. Some versions leave that of `recording()`
+    out if the call names callbacks of its own.
+    """
+    if config := callers_variable("langgraph.pregel.main", "config"):
+        callbacks = config.get("callbacks") or []
+        if isinstance(callbacks, list) and handler not in callbacks:
+            config["callbacks"] = [*callbacks, handler]
 
 
 class Pause(NamedTuple):

@@ -16,7 +16,12 @@ from sanning_anchor.formats.steps import LANGCHAIN
 from sanning_anchor.langchain import promoted
 from sanning_anchor.langchain.callers import callers_variable
 from sanning_anchor.langchain.known_steps import KnownSteps, LangChainStep, key_of
-from sanning_anchor.langchain.pauses import Review, pauses_being_resumed, with_thread_id
+from sanning_anchor.langchain.pauses import (
+    Review,
+    ask_for_pauses,
+    pauses_being_resumed,
+    with_thread_id,
+)
 from sanning_anchor.langchain.tool_results import files_in, messages_in
 
 _MODEL_STARTS = ("chat_model_start", "llm_start")
@@ -73,7 +78,9 @@ class Translator:
                 step_id = uuid4()
         metadata = mapping(given.get("metadata"))
         if not self._hears_of_pauses:
-            metadata = with_thread_id(metadata)
+            metadata = with_thread_id(metadata, parent and parent.linkage.get("thread_id"))
+        elif parent_id is None and "langgraph_node" not in metadata:
+            ask_for_pauses(handler)
         outer_id = None if parent or parent_id is None else str(parent_id)
         step = LangChainStep(self.runs, LANGCHAIN, str(step_id), parent, metadata, outer_id)
         step.recognise_by(tags, reported)
