@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import inf
 
 from sanning_anchor._support.retrying import is_lasting
 from sanning_anchor.checks.trust import Trust
@@ -10,7 +11,12 @@ from sanning_anchor.formats.batch import Batch
 from sanning_anchor.formats.contents import key_name
 from sanning_anchor.formats.envelope import parse_envelope
 from sanning_anchor.formats.keys import KeyName, case_word
-from sanning_anchor.formats.links import CLOCK_ALLOWANCE_SECONDS, KEYS_IN_AN_ERASURE, Erasure
+from sanning_anchor.formats.links import (
+    CLOCK_ALLOWANCE_SECONDS,
+    KEYS_IN_AN_ERASURE,
+    Erasure,
+    erasures_chain,
+)
 from sanning_anchor.formats.times import shifted
 from sanning_anchor.plugins.loading import supports
 from sanning_anchor.plugins.protocols import ChainStore
@@ -63,15 +69,18 @@ class LateKeys:
         For keys that are stored it is signed as not done, so `verify` asks for `erase` again.
         """
         erasures = self._erasures_since(min(times.values()))
-        named = {name for erasure in erasures for name in erasure.keys}
+        # A dropped key needs the writer's own erasure, as auditors may not trust another's.
+        own_key = self._settings.key.public_key
+        settling = (each for each in erasures if are_stored or each.public_key == own_key)
+        named = {name for erasure in settling for name in erasure.keys}
         erased = {name for name in times if str(name) in named}
         orders = list(_orders(erasures, {name: times[name] for name in times.keys() - erased}))
         if not orders:
             return erased
         trust = Trust(order.public_key for order, _ in orders)
         operator = Operator(self._settings.key, trust, self._stores)
-        for order, names in orders:
-            if are_stored or not operator.holds_on(names[0].case):
+        for order, covered in orders:
+            if names := covered if are_stored else self._not_held(covered, operator, erasures):
                 operator.sign(
                     Erasure,
                     self._settings.agent_id,
@@ -84,6 +93,18 @@ class LateKeys:
                 )
                 erased.update(names)
         return erased
+
+    def _not_held(
+        self, names: list[KeyName], operator: Operator, erasures: list[Erasure]
+    ) -> list[KeyName]:
+        """These keys of one case, or if it is held, those that were erased by name before that."""
+        if not (holds := operator.holds_on(names[0].case)):
+            return names
+        chain = erasures_chain(self._settings.agent_id)
+        first = min((each.number or 0 for each in holds if each.chain == chain), default=inf)
+        earlier = (each for each in erasures if each.chain == chain and (each.number or 0) < first)
+        gone = {name for erasure in earlier for name in erasure.keys}
+        return [name for name in names if str(name) in gone]
 
     def _erasures_since(self, time: str) -> list[Erasure]:
         since = shifted(time, -CLOCK_ALLOWANCE_SECONDS)[:10]
@@ -115,9 +136,12 @@ def _orders(erasures: list[Erasure], times: _Times) -> Iterator[tuple[Erasure, l
         by_case[name.case].append(name)
     taken: dict[str, set[KeyName]] = defaultdict(set)
     for erasure in erasures:
-        if erasure.ordered_by or not (of_case := by_case.get(case_word(erasure.case_id))):
+        named = list(filter(None, map(KeyName.parse, erasure.keys)))
+        # `erase` knows no case id for a run whose batches have not arrived.
+        case = named[0].case if named else case_word(erasure.case_id)
+        if erasure.ordered_by or not (of_case := by_case.get(case)):
             continue
-        runs = {name.owner for name in map(KeyName.parse, erasure.keys) if name}
+        runs = {name.owner for name in named}
         names = [
             name
             for name in of_case

@@ -8,6 +8,11 @@ from contextlib import closing
 import pytest
 
 import sanning_anchor as api
+from sanning_anchor.checks.trust import Trust
+from sanning_anchor.formats.links import Erasure
+from sanning_anchor.recorder.erasure_chain import Operator
+from sanning_anchor.recorder.key import key_at
+from sanning_anchor.storage.spool_layout import parked_keys
 from sanning_anchor.testing import MemoryStore
 from tests.backends.test_postgres import POLICIES as POSTGRES_POLICIES
 from tests.backends.test_s3_protections import become, policy  # noqa: F401
@@ -277,3 +282,50 @@ def test_whatever_the_order_just_what_followed_the_last_erasure_is_readable(outa
     assert not any(text in contents for text in gone)
     assert all(text in contents for texts in readable.values() for text in texts)
     assert outage.verify(AUDITORS).findings == []
+
+
+def name_the_spooled_key(outage, signer, case="jane"):
+    """Signs an erasure of the very key that waits, as `erase` does if that key was stored once."""
+    outage.leave_in_spool("jane")
+    (name,) = (
+        name
+        for link in outage.spool.links()
+        if "/keys/" in link.chain
+        for name in parked_keys(link)
+    )
+
+    def sign():
+        with key_at(signer) as key:
+            members = {"case_id": case, "keys": (name,), "key_store": "0" * 64, "reason": "asked"}
+            operator = Operator(key, Trust(), [outage.store])
+            operator.sign(Erasure, "claims-triage", done=True, **members)
+
+    return name, sign
+
+
+def test_a_stranger_who_names_the_very_key_is_named_in_turn(outage):
+    _, sign = name_the_spooled_key(outage, STRANGER)
+    sign()
+    outage.drain()
+    (finding,) = outage.verify(AUDITORS).findings
+    assert (finding.verdict, key_of(STRANGER) in finding.message) == ("incomplete", True)
+
+
+def test_a_hold_that_came_first_wins_over_an_erasure_of_the_very_key(outage):
+    name, sign = name_the_spooled_key(outage, STRANGER)
+    outage.hold("jane")
+    sign()
+    outage.drain()
+    assert name in outage.keys.keys
+    outage.assert_only_readable("jane")
+
+
+@pytest.mark.parametrize(("is_held", "case"), [(False, "jane"), (True, "jane"), (False, None)])
+def test_a_key_that_was_erased_by_name_never_comes_back(outage, is_held, case):
+    name, sign = name_the_spooled_key(outage, OPERATOR, case)
+    sign()
+    if is_held:
+        outage.hold("jane")
+    outage.drain()
+    assert name not in outage.keys.keys
+    outage.assert_only_readable("jane")
