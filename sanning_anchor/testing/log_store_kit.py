@@ -5,6 +5,7 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import zip_longest
 
 import msgspec
 
@@ -32,7 +33,10 @@ def _assert_same(read: list[Batch], written: list[Batch]) -> None:
         assert not got.problems, f"an untouched batch has problems: {got.problems}"
         assert got.signed == wanted.signed, "a checkpoint came back changed"
         assert got.index_bytes == wanted.index_bytes, "an index came back changed"
-        assert list(got.entries) == list(wanted.entries), "entries came back changed"
+        # Compared outside the `assert`, as pytest would take hours to show how megabytes differ.
+        pairs = enumerate(zip_longest(got.entries, wanted.entries))
+        changed = [position for position, (back, sent) in pairs if back != sent]
+        assert not changed, "the entries at these positions came back changed"
 
 
 def _with_content(batch: Batch, content: bytes) -> Batch:
