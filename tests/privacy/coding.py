@@ -33,7 +33,7 @@ class CodingWriter:
             number=self._number,
             previous=self._tip,
             entries=entries,
-            owners=[whose[:2] for whose in owners],
+            owners=[(whose.owner, whose.case_id) for whose in owners],
             period=(time, time),
             lost={},
             final=False,

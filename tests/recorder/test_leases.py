@@ -66,7 +66,7 @@ def assert_writers_are_sound(store):
         times = [each["signed_at"] for each in envelopes_in(batches)]
         times += [batch.checkpoint.interval_start for batch in batches]
         times += [batch.checkpoint.interval_end for batch in batches]
-        assert all(map(last.lease.holds, times))
+        assert all(last.lease.start <= each <= last.lease.end for each in times)
         assert [batch.checkpoint.final for batch in batches].count(True) == 1
         assert last.final
         assert last.writer in claimed & closed
