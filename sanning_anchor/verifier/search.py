@@ -23,7 +23,7 @@ from sanning_anchor.formats.steps import event_of
 from sanning_anchor.formats.times import shifted
 from sanning_anchor.plugins.protocols import BatchRef, Depth, Selection
 from sanning_anchor.reading.jobs import Job, read_parts
-from sanning_anchor.reading.sources import Address, Source, find_runs
+from sanning_anchor.reading.sources import Address, Source, find_runs, in_writing_order
 from sanning_anchor.storage.listing import Span
 from sanning_anchor.verifier.inspection import is_selected
 from sanning_anchor.verifier.request import Request
@@ -287,7 +287,7 @@ class Search:
 
     def scan_candidates(self) -> None:
         """Scans the parts that a listing points to. Proves nothing of the others."""
-        jobs = [Job(address) for address in self._source.find(self._request.selection)]
+        jobs = list(map(Job, in_writing_order(self._source.find(self._request.selection))))
         self.scan(jobs, len(jobs))
 
     def choose(self) -> Choice:
@@ -362,7 +362,7 @@ def sightings_of(
     """Finds all the parts `within` a selection that hold one of these runs."""
     jobs = [
         Job(at, "follow" if isinstance(at, BatchRef) else "check")
-        for at in find_runs(source, run_ids, within)
+        for at in in_writing_order(find_runs(source, run_ids, within))
     ]
     searcher = Searcher(source, replace(request.selection, runs=()), wanted or {}, run_ids, trust)
     whole = Sightings()

@@ -1,6 +1,7 @@
 """Verdicts on a fleet whose processes die: leases, `acknowledge` and `--state`."""
 
 import json
+import random
 import time
 
 import pytest
@@ -11,6 +12,7 @@ from sanning_anchor import (
     TrustedKey,
     UsageError,
     acknowledge,
+    check,
     copy,
     heads,
     verify,
@@ -174,6 +176,21 @@ class Counting(MemoryStore):
             return get(*arguments)
 
         self.objects.get = counted
+
+
+def test_a_search_reads_each_batch_once_in_whatever_order_they_are_listed(tmp_path):
+    class Shuffled(Counting):
+        def find(self, selection):
+            refs = list(super().find(selection))
+            return random.Random(1).sample(refs, len(refs))
+
+    with anchorer_on(store := MemoryStore()) as anchorer:
+        for number in range(300):
+            anchorer.anchor(b"%d" % number)
+    (file := tmp_path / "letter").write_bytes(b"7")
+    shuffled = Shuffled(store)
+    assert check(shuffled, [file], KEY, jobs=1).verdict == "verified"
+    assert 300 <= shuffled.reads < 320
 
 
 @pytest.fixture(scope="module")
