@@ -35,6 +35,10 @@ class Draft(msgspec.Struct):
     fault: Exception | None = None
     """What went wrong while the draft was filled in. Its record is then a gap."""
 
+    def __post_init__(self) -> None:
+        self.starts = self.event.endswith("_start")
+        self.ends = not self.starts
+
     def set_error(self, error: BaseException) -> None:
         """Describes the exception that ended the step, which may be only control flow."""
         self.error = error

@@ -19,7 +19,7 @@ from sanning_anchor._support.credentials import (
     merged,
 )
 from sanning_anchor._support.secret_names import is_secret_name
-from sanning_anchor.capture.walk import encoded, opened, readable
+from sanning_anchor.capture.walk import encoded, is_unicode, opened
 
 _SHORTEST_SECRET = 6
 _LONGEST_SECRET = 4096
@@ -158,7 +158,7 @@ class ErrorMasking:
             if len(self._quotations) < _MAX_QUOTATIONS:
                 self._quotations[before + after] = before + MASK
                 # Text with a lone surrogate is stored in parts, so any content may hold that.
-                self.signs.add(encoded(after)[1:-1] if readable(after) == after else b"")
+                self.signs.add(encoded(after)[1:-1] if is_unicode(after) else b"")
             elif before + after not in self._quotations:
                 self._further.add(after)
                 self.signs = {b""}

@@ -268,7 +268,7 @@ class step:
                 provider=known(name=text(self._provider)),
                 request=known(model=text(parameters.get("model")), **request),
             )
-        return Draft(new, event, given, starts=True)
+        return Draft(new, event, given)
 
     def _ends(self, error: BaseException | None) -> Iterator[tuple[Runs, str, Drafting]]:
         if self._recorded is None or self._has_ended:
@@ -283,7 +283,7 @@ class step:
 
     def _end_draft(self, recorded: Step, event: str, error: BaseException | None) -> Draft:
         has_outputs = error is None or self.outputs is not None
-        draft = Draft(recorded, event, {"outputs": self.outputs} if has_outputs else {}, ends=True)
+        draft = Draft(recorded, event, {"outputs": self.outputs} if has_outputs else {})
         try:
             self._describe_end(draft, error)
         except Exception as fault:

@@ -208,7 +208,7 @@ class CarefulWalk(Walk):
             return value
         if kind is str:
             self.size += len(value)
-            return value if _is_unicode(value) else _string_with_surrogates(value)
+            return value if is_unicode(value) else _string_with_surrogates(value)
         if kind is int:
             return value if abs(value) <= MAX_SAFE_INTEGER else _large_integer(value)
         if id(value) in self._open:
@@ -230,7 +230,7 @@ class CarefulWalk(Walk):
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:
         copy = value.copy()
         self.spend(len(copy))
-        if TAG not in copy and all(type(key) is str and _is_unicode(key) for key in copy):
+        if TAG not in copy and all(type(key) is str and is_unicode(key) for key in copy):
             copy = {key: self.value(item, depth + 1) for key, item in copy.items()}
             return self._tool_result(copy) if "tool_call_id" in copy else copy
         items = [[self.value(key, depth + 3), self.value(copy[key], depth + 3)] for key in copy]
@@ -256,7 +256,7 @@ def readable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def _is_unicode(text: str) -> bool:
+def is_unicode(text: str) -> bool:
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:

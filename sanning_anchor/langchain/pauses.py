@@ -33,11 +33,16 @@ def flow_of(error: BaseException) -> Flow | None:
     return Flow("other")
 
 
+def _graph_config() -> Any:
+    """The config of the graph that is calling back, or None."""
+    return callers_variable("langgraph.pregel.main", "config")
+
+
 def with_thread_id(metadata: Mapping[str, Any], inherited: object) -> Mapping[str, Any]:
     """Adds the thread of the parent or graph. An old LangGraph leaves out one that is a UUID."""
     if "thread_id" in metadata:
         return metadata
-    config = mapping(callers_variable("langgraph.pregel.main", "config"))
+    config = mapping(_graph_config())
     thread = mapping(config.get("configurable")).get("thread_id", inherited)
     return {**metadata, "thread_id": thread}
 
@@ -48,7 +53,7 @@ def ask_for_pauses(handler: object) -> None:
     A graph tells only the handlers in its config. Some versions leave that of `recording()`
     out if the call names callbacks of its own.
     """
-    if config := callers_variable("langgraph.pregel.main", "config"):
+    if config := _graph_config():
         callbacks = config.get("callbacks") or []
         if isinstance(callbacks, list) and handler not in callbacks:
             config["callbacks"] = [*callbacks, handler]

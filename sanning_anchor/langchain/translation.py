@@ -25,7 +25,6 @@ from sanning_anchor.langchain.pauses import (
 from sanning_anchor.langchain.tool_results import files_in, messages_in
 
 _MODEL_STARTS = ("chat_model_start", "llm_start")
-_STARTS = frozenset((*_MODEL_STARTS, "chain_start", "tool_start", "retriever_start"))
 _TOOL_ERROR = {"type": "ToolError"}
 
 
@@ -40,18 +39,18 @@ class Translator:
     def draft(self, handler: Handler, event: str, given: Fields) -> Draft | None:
         """None for a repeat, and for the end of a step that was never allowed to start."""
         run_id, parent_id = given.pop("run_id"), given.pop("parent_run_id", None)
-        starts = event in _STARTS
+        starts = event.endswith("_start")
         if starts:
             step = self._starting(handler, run_id, parent_id, given)
         elif step := self.steps.find(run_id) or self.steps.find_late(run_id, "error" in given):
-            if step.copies > 1 and step.hears_a_repeat():
+            if step.hears_a_repeat():
                 return None
         else:
             with suppress(IncompleteTrailError):
                 step = self._starting(handler, run_id, parent_id, given)
         if step is None:
             return None
-        draft = Draft(step, event, given, starts, not starts)
+        draft = Draft(step, event, given)
         try:
             if starts:
                 self._describe_start(step, draft)
